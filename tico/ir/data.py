@@ -1,0 +1,139 @@
+"""The contents of constants: bytes from a file or a literal, or a torch tensor. Never written to."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tico.ir.dtypes import DType
+
+if TYPE_CHECKING:
+    import torch
+
+SMALL_BYTES = 256
+"""Constants up to this size are compared by value, and lie inside a file's flatbuffer."""
+
+_CHUNK_BYTES = 8 << 20
+
+
+class Data(ABC):
+    def __init__(self, shape: tuple[int, ...], dtype: DType) -> None:
+        self.shape = shape
+        self.dtype = dtype
+        self.nbytes = math.prod(shape) * dtype.itemsize
+
+    @property
+    def key(self) -> Hashable:
+        """Equal keys mean equal bytes in row-major order. A large constant's key holds while it is alive."""
+        return b"".join(self.chunks()) if self.nbytes <= SMALL_BYTES else self._identity()
+
+    def array(self) -> np.ndarray:
+        """The numbers, with bfloat16 widened to float32."""
+        raw = np.frombuffer(b"".join(self.chunks()), self.dtype.storage)
+        if self.dtype is DType.BFLOAT16:
+            raw = (raw.astype(np.uint32) << 16).view(np.float32)
+        return raw.reshape(self.shape)
+
+    @abstractmethod
+    def tensor(self) -> torch.Tensor:
+        """The numbers, without a copy. May be non-contiguous."""
+
+    @abstractmethod
+    def chunks(self) -> Iterator[memoryview]:
+        """The bytes in row-major order, a little at a time."""
+
+    @abstractmethod
+    def _identity(self) -> Hashable: ...
+
+
+class Blob:
+    """Bytes, with a check that runs when they are first used."""
+
+    def __init__(self, view: memoryview, check: Callable[[memoryview], None] | None = None) -> None:
+        self.nbytes = view.nbytes
+        self._view = view
+        self._check = check
+
+    def read(self) -> memoryview:
+        if self._check is not None:
+            self._check(self._view)
+            self._check = None
+        return self._view
+
+
+class BytesData(Data):
+    def __init__(self, blob: Blob, shape: tuple[int, ...], dtype: DType) -> None:
+        super().__init__(shape, dtype)
+        self.blob = blob
+
+    def tensor(self) -> torch.Tensor:
+        import torch
+
+        if not self.nbytes:
+            return torch.empty(self.shape, dtype=self.dtype.to_torch())
+        raw = np.frombuffer(self.blob.read(), np.uint8)
+        if raw.ctypes.data % self.dtype.itemsize or self.nbytes <= SMALL_BYTES:
+            raw = raw.copy()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+            return torch.from_numpy(raw).view(self.dtype.to_torch()).view(self.shape)
+
+    def chunks(self) -> Iterator[memoryview]:
+        yield self.blob.read()
+
+    def _identity(self) -> Hashable:
+        return self.blob
+
+
+class TensorData(Data):
+    def __init__(self, tensor: torch.Tensor) -> None:
+        super().__init__(tuple(tensor.shape), DType.from_torch(tensor.dtype))
+        self._tensor = tensor
+
+    def tensor(self) -> torch.Tensor:
+        return self._tensor
+
+    def chunks(self) -> Iterator[memoryview]:
+        if self.nbytes:
+            yield from _chunks(self._tensor)
+
+    def _identity(self) -> Hashable:
+        return storage_key(self._tensor)
+
+
+def storage_key(tensor: torch.Tensor) -> Hashable:
+    """Equal for tensors that are the same bytes in the same memory, as tied weights are."""
+    order = None if tensor.is_contiguous() else (tuple(tensor.shape), tensor.stride())
+    # data_ptr() counts as a write, and would copy a copy-on-write storage.
+    return tensor.untyped_storage()._cdata, tensor.dtype, tensor.storage_offset(), tensor.numel(), order
+
+
+def _chunks(tensor: torch.Tensor) -> Iterator[memoryview]:
+    import torch
+
+    if tensor.nbytes <= _CHUNK_BYTES:
+        copy = torch.empty(tensor.numel(), dtype=tensor.dtype)
+        copy.view(tensor.shape).copy_(tensor)
+        yield copy.view(torch.uint8).numpy().data
+    elif len(tensor) == 1:
+        yield from _chunks(tensor[0])
+    else:
+        for part in tensor.split(max(1, _CHUNK_BYTES * len(tensor) // tensor.nbytes)):
+            yield from _chunks(part)
+
+
+def literal(numbers: Any, dtype: DType) -> Data:
+    """Data from a number, nested lists or a numpy array, converted as a cast would."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        array = np.asarray(numbers).astype(np.float32 if dtype is DType.BFLOAT16 else dtype.storage)
+    raw = array.reshape(-1)
+    if dtype is DType.BFLOAT16:
+        bits = raw.view(np.uint32)
+        nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+        raw = np.where(np.isnan(raw), 0x7FC0, nearest_even).astype(np.uint16)
+    return BytesData(Blob(memoryview(raw.tobytes())), array.shape, dtype)
