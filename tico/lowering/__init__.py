@@ -1,0 +1,1 @@
+"""Graph to Program. Nothing in this package imports ttnn."""

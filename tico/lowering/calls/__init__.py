@@ -1,0 +1,36 @@
+"""The ttnn functions that a Program may call, and the builder that rules call them through.
+
+To add a function, write three things, each in the file named after its family:
+
+1. its declaration, here (`table.declares` explains it);
+2. its emulation, in `tico/runtime/emulator/`;
+3. a row in `tests/witness/`, which holds both to the mock and to ttnn's golden function.
+"""
+
+from tico.lowering.calls import attention, conv, elementwise, matmul, movement, norm, reduction
+from tico.lowering.calls.builder import Calls
+from tico.lowering.calls.table import (
+    FUNCTIONS,
+    Function,
+    Refused,
+    require,
+    shared_operand,
+    written_operand,
+)
+
+__all__ = [
+    "FUNCTIONS",
+    "Calls",
+    "Function",
+    "Refused",
+    "attention",
+    "conv",
+    "elementwise",
+    "matmul",
+    "movement",
+    "norm",
+    "reduction",
+    "require",
+    "shared_operand",
+    "written_operand",
+]

@@ -1,0 +1,73 @@
+"""Attention, and the splitting and merging of its heads."""
+
+from __future__ import annotations
+
+from tico.lowering.calls.table import (
+    declares,
+    require,
+    require_dtype,
+    require_interleaved,
+    require_tiles,
+)
+from tico.lowering.specs import BFLOAT4_B, BFLOAT8_B, BFLOAT16, FLOATS, TILE_SIZE, Spec, Symbol
+
+
+def _require_head_size(size: int) -> None:
+    require(size % TILE_SIZE == 0, f"needs a head size that is a multiple of {TILE_SIZE}")
+
+
+@declares("ttnn.transformer.scaled_dot_product_attention")
+def scaled_dot_product_attention(
+    q: Spec,
+    k: Spec,
+    v: Spec,
+    *,
+    attn_mask: Spec | None = None,
+    is_causal: bool = True,
+    scale: float | None = None,
+    program_config: Symbol | None = None,
+    compute_kernel_config: Symbol | None = None,
+) -> Spec:
+    """Operands are [batch, heads, sequence, size]. Note that `is_causal` is on by default."""
+    require_tiles(q, k, v, attn_mask)
+    require_dtype((BFLOAT16, BFLOAT8_B, BFLOAT4_B), q, k, v, attn_mask)
+    require_interleaved(q, k, v)
+    require(q.rank == k.rank == 4 and k.shape == v.shape, "needs rank 4, with K and V alike")
+    batch, heads, queries, size = q.shape
+    _require_head_size(size)
+    require((k.shape[0], k.shape[3]) == (batch, size), "needs one batch and one head size")
+    require(heads % k.shape[1] == 0, "needs a whole number of query heads for each key head")
+    require(not is_causal or queries == k.shape[2], "is causal only with as many keys as queries")
+    if attn_mask is not None:
+        require(not is_causal, "takes a mask or is causal, not both")
+        require(attn_mask.shape[2:] == (queries, k.shape[2]), "needs a mask row for each query")
+        fits = attn_mask.shape[0] in (1, batch) and attn_mask.shape[1] in (1, heads)
+        require(fits, "cannot broadcast this mask")
+    return q.like()
+
+
+@declares("ttnn.transformer.split_query_key_value_and_split_heads")
+def split_query_key_value_and_split_heads(
+    x: Spec, *, num_heads: int, num_kv_heads: int | None = None, transpose_key: bool = True
+) -> tuple[Spec, ...]:
+    """`x` is [batch, sequence, all of Q, then all of K, then all of V]."""
+    require_tiles(x)
+    require_dtype(FLOATS, x)
+    require(x.rank == 3, "needs rank 3")
+    batch, sequence, width = x.shape
+    kv_heads = num_kv_heads or num_heads
+    size, rest = divmod(width, num_heads + 2 * kv_heads)
+    require(rest == 0, "needs heads of one size")
+    _require_head_size(size)
+    q, v = (x.like(shape=(batch, heads, sequence, size)) for heads in (num_heads, kv_heads))
+    return q, v.like(shape=(batch, kv_heads, size, sequence)) if transpose_key else v, v
+
+
+@declares("ttnn.transformer.concatenate_heads")
+def concatenate_heads(x: Spec) -> Spec:
+    require_tiles(x)
+    require_dtype(FLOATS, x)
+    require(x.rank == 4, "needs rank 4")
+    batch, heads, sequence, size = x.shape
+    _require_head_size(size)
+    return x.like(shape=(batch, sequence, heads * size))

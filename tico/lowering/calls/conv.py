@@ -1,0 +1,169 @@
+"""Convolution, pooling and upsampling.
+
+Images are NHWC. Convolutions and pools take them flattened to [1, 1, N*H*W, C] or not, in either
+layout, and return them flattened. `padding` is (height, width) or (top, bottom, left, right).
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from tico.lowering.calls.elementwise import require_activation
+from tico.lowering.calls.table import declares, require, require_dtype, require_rows
+from tico.lowering.specs import (
+    BFLOAT8_B,
+    BFLOAT16,
+    FLOAT32,
+    ROW_MAJOR,
+    TILE,
+    TILE_SIZE,
+    DataType,
+    Layout,
+    Memory,
+    Spec,
+    Symbol,
+)
+
+Sizes = Sequence[int]
+
+
+def four_sides(padding: Sizes) -> tuple[int, ...]:
+    """Top, bottom, left, right."""
+    return tuple(padding) if len(padding) == 4 else (padding[0], padding[0], padding[1], padding[1])
+
+
+def window_counts(
+    image: Sizes, kernel: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, ceil_mode: bool
+) -> list[int]:
+    """The height and width of the result."""
+    sides, counts = four_sides(padding), []
+    for axis in range(2):
+        before, after = sides[2 * axis : 2 * axis + 2]
+        room = image[axis] + before + after - dilation[axis] * (kernel[axis] - 1) - 1
+        require(room >= 0, "needs an image no smaller than its window")
+        count = (room + (stride[axis] - 1 if ceil_mode else 0)) // stride[axis] + 1
+        starts_outside = ceil_mode and (count - 1) * stride[axis] >= image[axis] + before
+        counts.append(count - starts_outside)
+    return counts
+
+
+def _require_image(x: Spec, batch: int, height: int, width: int, channels: int) -> None:
+    shapes = (batch, height, width, channels), (1, 1, batch * height * width, channels)
+    require(x.shape in shapes, f"needs an image of shape {list(shapes[0])}, flattened or not")
+
+
+@declares("ttnn.conv2d", prepares=("weight_tensor", "bias_tensor"))
+def conv2d(
+    *,
+    input_tensor: Spec,
+    weight_tensor: Spec,
+    device: Symbol,
+    in_channels: int,
+    out_channels: int,
+    batch_size: int,
+    input_height: int,
+    input_width: int,
+    kernel_size: Sizes,
+    stride: Sizes = (1, 1),
+    padding: Sizes = (0, 0),
+    dilation: Sizes = (1, 1),
+    groups: int = 1,
+    dtype: DataType | None = None,
+    bias_tensor: Spec | None = None,
+    conv_config: Symbol | None = None,
+    compute_config: Symbol | None = None,
+    slice_config: Symbol | None = None,
+) -> Spec:
+    """The weight is OIHW and the bias [1, 1, 1, O], both row-major in Memory.HOST."""
+    image = (input_height, input_width)
+    _require_image(input_tensor, batch_size, *image, in_channels)
+    require_dtype((BFLOAT16, FLOAT32, BFLOAT8_B), input_tensor)
+    expected = (out_channels, in_channels // groups, *kernel_size)
+    require(weight_tensor.shape == expected, f"needs a weight of shape {list(expected)}")
+    require(not bias_tensor or bias_tensor.shape == (1, 1, 1, out_channels), "needs a 4-D bias")
+    for weight in filter(None, (weight_tensor, bias_tensor)):
+        require(weight.memory is Memory.HOST, "prepares its weights from the host")
+        require_rows(weight)
+        require_dtype((BFLOAT16, FLOAT32), weight)
+    config = conv_config or Symbol("ttnn.Conv2dConfig")()
+    require_activation(config.option("activation"))
+    counts = window_counts(image, kernel_size, stride, padding, dilation, False)
+    shape = (1, 1, batch_size * math.prod(counts), out_channels)
+    layout = config.option("output_layout", TILE)
+    return Spec(shape, dtype or input_tensor.dtype, layout, Memory.PICKED)
+
+
+@declares("ttnn.max_pool2d")
+def max_pool2d(
+    x: Spec,
+    batch_size: int,
+    input_h: int,
+    input_w: int,
+    channels: int,
+    kernel_size: Sizes,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    ceil_mode: bool = False,
+    *,
+    output_layout: Layout = ROW_MAJOR,
+    applied_shard_scheme: Symbol | None = None,
+    dram_slice_config: Symbol | None = None,
+    config_tensor_in_dram: bool = False,
+) -> Spec:
+    _require_image(x, batch_size, input_h, input_w, channels)
+    require_dtype((BFLOAT16, BFLOAT8_B), x)
+    sides = four_sides(padding)
+    within = max(sides[:2]) <= kernel_size[0] // 2 and max(sides[2:]) <= kernel_size[1] // 2
+    require(within, "pads by at most half its window")
+    counts = window_counts((input_h, input_w), kernel_size, stride, padding, dilation, ceil_mode)
+    shape = (1, 1, batch_size * math.prod(counts), channels)
+    return Spec(shape, BFLOAT16, output_layout, Memory.PICKED)
+
+
+@declares("ttnn.avg_pool2d")
+def avg_pool2d(
+    x: Spec,
+    batch_size: int,
+    input_h: int,
+    input_w: int,
+    channels: int,
+    kernel_size: Sizes,
+    stride: Sizes,
+    padding: Sizes,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+    *,
+    output_layout: Layout = ROW_MAJOR,
+    applied_shard_scheme: Symbol | None = None,
+    dram_slice_config: Symbol | None = None,
+    config_tensor_in_dram: bool = False,
+    compute_kernel_config: Symbol | None = None,
+) -> Spec:
+    image = (x, batch_size, input_h, input_w, channels)
+    window = (kernel_size, stride, padding, (1, 1), ceil_mode)
+    return max_pool2d(*image, *window, output_layout=output_layout)
+
+
+@declares("ttnn.upsample")
+def upsample(
+    x: Spec,
+    scale_factor: Sequence[float],
+    *,
+    mode: str = "nearest",
+    compute_kernel_config: Symbol | None = None,
+) -> Spec:
+    """`x` is [N, H, W, C], not flattened, and `scale_factor` is [height, width]."""
+    require(x.rank == 4, "needs rank 4")
+    require_rows(x)
+    require_dtype((BFLOAT16, FLOAT32), x)
+    batch, height, width, channels = x.shape
+    shape = (batch, int(height * scale_factor[0]), int(width * scale_factor[1]), channels)
+    if mode == "nearest":
+        return x.like(shape=shape)
+    require(all(isinstance(scale, int) for scale in scale_factor), "interpolates by whole scales")
+    require(channels % TILE_SIZE == 0, f"interpolates only multiples of {TILE_SIZE} channels")
+    require_dtype((BFLOAT16,), x)
+    return x.like(shape=shape, memory=Memory.PICKED)

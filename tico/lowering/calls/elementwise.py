@@ -1,0 +1,130 @@
+"""Elementwise functions. All need tiles: row-major ones have hung cards in long loops.
+
+A comparison or a logical function gives 0 and 1 in the dtype of its first operand.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import zip_longest
+from typing import Any
+
+from tico.lowering.calls.table import declares, require, require_dtype, require_tiles
+from tico.lowering.specs import FLOATS, INT32, DataType, Memory, Spec, Symbol
+
+NUMBERS = (*FLOATS, INT32)
+INTEGERS = (INT32,)
+
+# Functions of one tensor, and then of plain parameters: ttnn.leaky_relu(x, 0.1).
+UNARY: dict[tuple[DataType, ...], str] = {
+    FLOATS: """
+        acos acosh asin asinh atan atanh ceil cos cosh elu erf erfc exp exp2 expm1 floor gelu
+        hardsigmoid hardswish hardtanh isfinite isinf isnan leaky_relu log log10 log1p log2 mish
+        reciprocal relu6 round rsqrt sigmoid silu sin sinh softplus sqrt tan tanh trunc
+    """,
+    NUMBERS: "abs clamp eqz gez gtz lez logical_not ltz neg nez relu sign square",
+    INTEGERS: "bitwise_not",
+}
+
+# Functions of a tensor and a tensor or a number, which broadcast.
+BINARY: dict[tuple[DataType, ...], str] = {
+    FLOATS: "pow",
+    NUMBERS: """
+        add divide eq fmod ge gt le logical_and logical_or logical_xor lt maximum minimum multiply
+        ne remainder rsub squared_difference subtract
+    """,
+    INTEGERS: "bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor",
+}
+
+# What `specs.unary` may name, for `activations=` here and `activation=` of matmul and conv2d.
+ACTIVATIONS = frozenset(
+    ["ABS", "EXP", "GELU", "GELU_TANH", "HARDSIGMOID", "HARDSWISH", "HARDTANH", "LEAKY_RELU", "LOG", "NEG", "RECIP", "RELU", "RELU6", "RSQRT", "SIGMOID", "SILU", "SQRT", "SQUARE", "TANH"]
+)
+
+_BROADCAST_RANK = 4  # some versions of ttnn go further, and some are silently wrong there
+
+
+def broadcast(*operands: Any) -> Spec:
+    """The result of an elementwise call, in the dtype of its first tensor."""
+    specs = [x for x in operands if isinstance(x, Spec)]
+    require_tiles(*specs)
+    shape: list[int] = []
+    for sizes in zip_longest(*(reversed(x.shape) for x in specs), fillvalue=1):
+        size = max(sizes)
+        require(set(sizes) <= {1, size}, "cannot broadcast these shapes")
+        within_reach = len(shape) < _BROADCAST_RANK or len(set(sizes)) == 1
+        require(within_reach, f"broadcasts only in the last {_BROADCAST_RANK} dimensions")
+        shape.insert(0, size)
+    interleaved = all(x.memory.is_interleaved for x in specs)
+    return specs[0].like(shape=shape, memory=specs[0].memory if interleaved else Memory.PICKED)
+
+
+def require_activation(activation: Symbol | None) -> None:
+    if activation is not None:
+        assert activation.args
+        name = activation.args[0].name
+        require(name in ACTIVATIONS, f"cannot fuse {name}")
+
+
+def _require_scalars_fit(x: Spec, *operands: Any) -> None:
+    for scalar in operands:
+        if not x.dtype.is_float and isinstance(scalar, (int, float)):
+            require(isinstance(scalar, int), "needs an integer tensor cast before it meets a float")
+            require(-(2**31) <= scalar < 2**31, "takes no integer beyond 32 bits")
+
+
+def _declare_unary(name: str, dtypes: Sequence[DataType]) -> None:
+    @declares(f"ttnn.{name}", elementwise=True, out="output_tensor")
+    def unary(x: Spec, *parameters: float | None, **options: Any) -> Spec:
+        require_dtype(dtypes, x)
+        _require_scalars_fit(x, *parameters, *options.values())
+        return broadcast(x)
+
+
+def _declare_binary(name: str, dtypes: Sequence[DataType]) -> None:
+    @declares(f"ttnn.{name}", elementwise=True, out="output_tensor")
+    def binary(
+        a: Spec,
+        b: Spec | float,
+        *,
+        dtype: DataType | None = None,
+        activations: Sequence[Symbol] = (),
+        input_tensor_a_activations: Sequence[Symbol] = (),
+        input_tensor_b_activations: Sequence[Symbol] = (),
+        fast_and_approximate_mode: bool = False,
+        rounding_mode: str | None = None,
+    ) -> Spec:
+        require(isinstance(a, Spec), "needs a tensor as its first operand")
+        require_dtype(dtypes, a, b)
+        _require_scalars_fit(a, b)
+        if isinstance(b, Spec):
+            require(a.dtype.is_float == b.dtype.is_float, "cannot mix integers and floats")
+        for activation in (*activations, *input_tensor_a_activations, *input_tensor_b_activations):
+            require(a.dtype.is_float, "fuses activations only on floats")
+            require_activation(activation)
+        if name == "divide":
+            require(a.dtype.is_float or rounding_mode, "needs a rounding_mode for integers")
+        return broadcast(a, b).like(dtype=dtype or a.dtype)
+
+
+for _dtypes, _names in UNARY.items():
+    for _name in _names.split():
+        _declare_unary(_name, _dtypes)
+for _dtypes, _names in BINARY.items():
+    for _name in _names.split():
+        _declare_binary(_name, _dtypes)
+
+
+@declares("ttnn.where", elementwise=True, out="output_tensor")
+def where(condition: Spec, if_true: Spec | float, if_false: Spec | float) -> Spec:
+    require_dtype(NUMBERS, condition, if_true, if_false)
+    dtypes = {x.dtype for x in (condition, if_true, if_false) if isinstance(x, Spec)}
+    require(len(dtypes) == 1, "needs the condition and both values in one dtype")
+    _require_scalars_fit(condition, if_true, if_false)
+    return broadcast(condition, if_true, if_false)
+
+
+@declares("ttnn.typecast", elementwise=True)
+def typecast(x: Spec, dtype: DataType) -> Spec:
+    """A float becomes an integer by truncation."""
+    return broadcast(x).like(dtype=dtype)

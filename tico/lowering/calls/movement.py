@@ -1,0 +1,198 @@
+"""Functions that move elements without computing on them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from tico.lowering.calls.table import (
+    axis_of,
+    declares,
+    require,
+    require_dtype,
+    require_interleaved,
+    require_rows,
+    require_tiles,
+    resized,
+)
+from tico.lowering.specs import (
+    BFLOAT16,
+    FLOAT32,
+    INT32,
+    ROW_MAJOR,
+    TILE,
+    TILE_SIZE,
+    UINT32,
+    Layout,
+    Memory,
+    Spec,
+    Symbol,
+)
+
+_PLAIN = (BFLOAT16, FLOAT32, INT32, UINT32)
+
+
+@declares("ttnn.to_layout", view=lambda x, layout: x.layout is layout)
+def to_layout(x: Spec, layout: Layout) -> Spec:
+    dtype = BFLOAT16 if x.dtype.is_block_float and layout is ROW_MAJOR else x.dtype
+    return x.like(layout=layout, dtype=dtype)
+
+
+def _may_stay(x: Spec, memory: Memory | Symbol) -> bool:
+    return x.memory in (memory, Memory.PICKED, Memory.SHARDED)
+
+
+@declares("ttnn.to_memory_config", view=_may_stay)
+def to_memory_config(x: Spec, memory: Memory | Symbol) -> Spec:
+    """Pass `memory` by position."""
+    return x.like(memory=memory if isinstance(memory, Memory) else Memory.SHARDED)
+
+
+@declares("ttnn.clone")
+def clone(x: Spec) -> Spec:
+    require_interleaved(x)
+    return x.like()
+
+
+@declares("ttnn.copy", writes=1)
+def copy(source: Spec, target: Spec) -> Spec:
+    same = (source.shape, source.dtype, source.layout) == (target.shape, target.dtype, target.layout)
+    require(same, "needs two tensors of one shape, dtype and layout")
+    return target.like()
+
+
+@declares("ttnn.fill_implicit_tile_padding", view=lambda x, value: True, spoils_fill=True)
+def fill_implicit_tile_padding(x: Spec, value: float) -> Spec:
+    """Use `Calls.with_fill`, which leaves the call out where it can."""
+    require_tiles(x)
+    require_interleaved(x)
+    require(x.dtype is not FLOAT32, "is reported to be wrong for float32")
+    require_dtype(_PLAIN, x)
+    return x.like(fill=value)
+
+
+def _keeps_pages(x: Spec, shape: Sequence[int]) -> bool:
+    """Whether a reshape leaves every row, or every tile, as it is."""
+    (old_height, old_width), (height, width) = (1, 1, *x.shape)[-2:], (1, 1, *shape)[-2:]
+    whole_tiles = old_height % TILE_SIZE == 0 and height % TILE_SIZE == 0
+    return old_width == width and (x.layout is ROW_MAJOR or old_height == height or whole_tiles)
+
+
+@declares("ttnn.reshape", view=_keeps_pages)
+def reshape(x: Spec, shape: Sequence[int]) -> Spec:
+    same_count = math.prod(shape) == math.prod(x.shape) and min(shape, default=0) >= 0
+    require(same_count, f"cannot turn {list(x.shape)} into {list(shape)}")
+    return x.like(shape=shape)
+
+
+def _moves_only_ones(x: Spec, dims: Sequence[int]) -> bool:
+    order = [dim % x.rank for dim in dims if x.shape[dim] != 1]
+    return order == sorted(order) and _keeps_pages(x, [x.shape[dim] for dim in dims])
+
+
+@declares("ttnn.permute", view=_moves_only_ones)
+def permute(x: Spec, dims: Sequence[int]) -> Spec:
+    axes = [axis_of(x, dim) for dim in dims]
+    require(sorted(axes) == list(range(x.rank)), "needs each dimension once")
+    return x.like(shape=[x.shape[axis] for axis in axes])
+
+
+@declares("ttnn.concat", view=lambda tensors, dim: len(tensors) == 1)
+def concat(tensors: Sequence[Spec], dim: int) -> Spec:
+    first = tensors[0]
+    axis = axis_of(first, dim)
+    require_interleaved(*tensors)
+    kinds = {(resized(x.shape, axis, 0), x.dtype, x.layout) for x in tensors}
+    require(len(kinds) == 1, "needs one dtype, one layout, and shapes that differ only in `dim`")
+    size = sum(x.shape[axis] for x in tensors)
+    return first.like(shape=resized(first.shape, axis, size), memory=Memory.DRAM)
+
+
+def _keeps_shape(infer: Any) -> Any:
+    """A `view` trait for functions that hand back their operand when they have nothing to do."""
+    return lambda x, *args, **kwargs: infer(x, *args, **kwargs).shape == x.shape
+
+
+def slice_(x: Spec, starts: Sequence[int], ends: Sequence[int], steps: Sequence[int] | None = None) -> Spec:
+    """Pass all by position, with 0 <= start < end <= size."""
+    steps = steps or [1] * x.rank
+    require(x.rank and len(starts) == len(ends) == len(steps) == x.rank, "needs every dimension")
+    require(min(steps) > 0, "takes no negative step")
+    within = all(0 <= a < b <= size for a, b, size in zip(starts, ends, x.shape, strict=True))
+    require(within, "needs a range that is inside the tensor and not empty")
+    require_interleaved(x)
+    return x.like(shape=[len(range(*bounds)) for bounds in zip(starts, ends, steps, strict=True)])
+
+
+def pad(x: Spec, padding: Sequence[Sequence[int]], value: float) -> Spec:
+    """`padding` has a pair (before, after) for each dimension."""
+    require(x.rank and len(padding) == x.rank, "needs a pair for each dimension")
+    require(min(map(min, padding)) >= 0, "takes no negative padding")
+    require(not any(map(any, padding[:-4])), "pads only the last 4 dimensions")
+    in_front = any(before for before, _ in padding)
+    require(x.layout is ROW_MAJOR or not in_front, "pads in front only in row-major layout")
+    require_dtype(_PLAIN, x)
+    require_interleaved(x)
+    return x.like(shape=[size + sum(pair) for size, pair in zip(x.shape, padding, strict=True)])
+
+
+def repeat(x: Spec, repeats: Sequence[int]) -> Spec:
+    require(x.rank and len(repeats) == x.rank, "needs a count for each dimension")
+    require(min(repeats) > 0, "cannot make an empty tensor")
+    require_interleaved(x)
+    return x.like(shape=[size * count for size, count in zip(x.shape, repeats, strict=True)])
+
+
+def expand(x: Spec, shape: Sequence[int]) -> Spec:
+    require(x.rank and len(shape) == x.rank, "keeps the rank")
+    grows = all(old in (1, new) and new > 0 for old, new in zip(x.shape, shape, strict=True))
+    require(grows, "grows only dimensions of size 1")
+    require_interleaved(x)
+    return x.like(shape=shape)
+
+
+declares("ttnn.slice", view=_keeps_shape(slice_))(slice_)
+declares("ttnn.pad", view=lambda *args, **kwargs: True, spoils_fill=True)(pad)
+declares("ttnn.repeat", view=_keeps_shape(repeat))(repeat)
+declares("ttnn.expand", view=_keeps_shape(expand))(expand)
+
+
+@declares("ttnn.embedding")
+def embedding(indices: Spec, table: Spec, *, layout: Layout = ROW_MAJOR) -> Spec:
+    """Rows of `table`. ttnn does not check the indices: give their Upload `bounds`."""
+    require(indices.dtype is UINT32 and indices.rank in (1, 2), "needs uint32 indices of rank 1 or 2")
+    require(table.dtype is BFLOAT16 and table.rank == 2, "needs a bfloat16 table of rank 2")
+    require_rows(table)
+    require_rows(indices)
+    return indices.like(shape=(*indices.shape, table.shape[1]), dtype=BFLOAT16, layout=layout)
+
+
+def _require_index(x: Spec, dim: int, index: Spec) -> None:
+    axis = axis_of(x, dim)
+    require(index.rank == x.rank, "needs an index of the tensor's rank")
+    fits = resized(index.shape, axis, 0) == resized(x.shape, axis, 0)
+    require(fits, "needs an index that differs from the tensor only in `dim`")
+    require_interleaved(x, index)
+
+
+@declares("ttnn.gather", spoils_fill=True)
+def gather(x: Spec, dim: int, index: Spec) -> Spec:
+    """As torch.gather."""
+    _require_index(x, dim, index)
+    require_tiles(x, index)
+    require_dtype(_PLAIN, x)
+    require(index.dtype is UINT32, "needs a uint32 index")
+    return x.like(shape=index.shape)
+
+
+@declares("ttnn.scatter")
+def scatter(x: Spec, dim: int, index: Spec, source: Spec) -> Spec:
+    """As torch.scatter."""
+    _require_index(x, dim, index)
+    require_dtype((BFLOAT16, FLOAT32, INT32), x)
+    require_dtype((INT32, UINT32), index)
+    require(source.shape == index.shape, "needs a source of the index's shape")
+    require(source.dtype is x.dtype, "needs a source of the tensor's dtype")
+    require(x.dtype is BFLOAT16 or x.layout is not TILE, "takes 32-bit tensors only row-major")
+    return x.like()

@@ -1,0 +1,48 @@
+"""Normalisations and softmax."""
+
+from __future__ import annotations
+
+import math
+
+from tico.lowering.calls.table import axis_of, declares, require, require_dtype, require_tiles
+from tico.lowering.specs import BFLOAT8_B, BFLOAT16, FLOAT32, Spec, Symbol
+
+_DTYPES = (BFLOAT16, FLOAT32, BFLOAT8_B)
+
+
+@declares("ttnn.layer_norm")
+@declares("ttnn.rms_norm")
+def norm(
+    x: Spec,
+    *,
+    epsilon: float = 1e-12,
+    weight: Spec | None = None,
+    bias: Spec | None = None,
+    residual_input_tensor: Spec | None = None,
+    compute_kernel_config: Symbol | None = None,
+) -> Spec:
+    """Normalises `x + residual_input_tensor` over the last dimension."""
+    require_tiles(x, weight, bias, residual_input_tensor)
+    require_dtype(_DTYPES, x, residual_input_tensor)
+    require_dtype((BFLOAT16, FLOAT32), weight, bias)
+    require(x.rank, "needs a dimension to normalise")
+    for row in filter(None, (weight, bias)):
+        is_row = row.shape[-1:] == x.shape[-1:] and math.prod(row.shape[:-1]) == 1
+        require(is_row, "needs a weight and a bias of one row")
+    if residual_input_tensor is not None:
+        require(residual_input_tensor.shape == x.shape, "needs a residual of the input's shape")
+    return x.like()
+
+
+@declares("ttnn.softmax", spoils_fill=True)
+def softmax(
+    x: Spec,
+    dim: int = -1,
+    *,
+    numeric_stable: bool = True,
+    compute_kernel_config: Symbol | None = None,
+) -> Spec:
+    require_tiles(x)
+    require_dtype(_DTYPES, x)
+    axis_of(x, dim)
+    return x.like()
