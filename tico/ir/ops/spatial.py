@@ -5,9 +5,9 @@ Padding is explicit: a pair for each spatial axis. Circle only knows SAME and VA
 
 import numpy as np
 
-from tico.ir.dims import Dim, Shape, surely_at_most
+from tico.ir.dims import Dim, Shape, ceildiv, maximum, surely_at_most
 from tico.ir.dtypes import Type
-from tico.ir.graph import Value
+from tico.ir.graph import Node, Value
 from tico.ir.ops.declare import builtin, common_dtype, declare, expect, expect_activation
 from tico.ir.ops.movement import Padding
 
@@ -127,6 +127,29 @@ def AVERAGE_POOL_2D(x: Value, *, kernel: Ints, stride: Ints, padding: Padding = 
     """The padding is never counted. PyTorch's `count_include_pad` arrives as a PAD before."""
     expect(x.dtype.is_float, "it takes floats")
     return Type((*_windows(x, kernel, stride, (1, 1), padding), x.shape[-1]), x.dtype)
+
+
+def same_padding(sizes: Shape, kernel: Shape, stride: Ints, dilation: Ints) -> Padding:
+    """What Circle's SAME comes to: enough for ceil(size / stride) windows, with the odd one after."""
+    totals = [
+        maximum((ceildiv(size, step) - 1) * step + gap * (taps - 1) + 1 - size, 0)
+        for size, taps, step, gap in zip(sizes, kernel, stride, dilation)
+    ]
+    return tuple((total // 2, total - total // 2) for total in totals)
+
+
+def kernel_of(weight: Value) -> Shape:
+    return weight.shape[:3] if weight.rank == 5 else weight.shape[1:3]
+
+
+def padding_mode(node: Node) -> str | None:
+    """Circle's name for the padding of a convolution or pool, if it has one."""
+    padding = node.attrs["padding"]
+    if all(pair == (0, 0) for pair in padding):
+        return "VALID"
+    kernel = node.attrs.get("kernel") or kernel_of(node.inputs[1])
+    same = same_padding(node.inputs[0].shape[1:], kernel, node.attrs["stride"], node.attrs.get("dilation", (1, 1)))
+    return "SAME" if padding == same else None
 
 
 def _resize(x: Value, *, size: Shape, align_corners: bool = False, half_pixel_centers: bool = False) -> Type:

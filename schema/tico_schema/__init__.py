@@ -1,0 +1,1 @@
+"""Bindings that flatc generates from circle.fbs."""

@@ -1,0 +1,172 @@
+"""From a Graph to a Circle subgraph: spelling operators out, and computing dynamic sizes from SHAPE."""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import reduce
+from typing import Any
+
+from tico.circle.container import Buffers
+from tico.circle.encode import encode
+from tico.circle.notes import origin_to_name, to_json
+from tico.circle.options import set_options, tensor_type
+from tico.circle.versions import version_of
+from tico.errors import ExportError
+from tico.ir import Dim, DType, Graph, Node, Source, Type, Value, ops
+from tico.ir.data import literal
+from tico.ir.dims import Apply, Atom, Symbol, as_linear, is_static
+from tico.ir.spellings import Speller
+from tico_schema import circle as schema
+
+Indices = dict[Value, int]
+
+_INT32_RANGE = range(-(2**31), 2**31)
+_BUILTIN_OF_FUNCTION = {"floordiv": "FLOOR_DIV", "max": "MAXIMUM", "min": "MINIMUM"}
+_SIZE = Type((1,), DType.INT32)
+
+
+class Subgraph:
+    def __init__(self, buffers: Buffers, speller: Speller, opcode: Callable[[str, int], int]) -> None:
+        self.spans: list[Any] = []
+        self.sources: list[Source] = []
+        """One for each operator."""
+        self._buffers, self._speller, self._opcode = buffers, speller, opcode
+        self._table = schema.SubGraphT(tensors=[], operators=[])
+        self._source = Source()
+        self._made: dict[Hashable, int] = {}
+        self._symbols: dict[Symbol, tuple[int, Value, int]] = {}
+
+    def write(self, name: str, graph: Graph, state_prefix: str) -> Any:
+        names = {value: value.name for value in graph.inputs}
+        names |= {value: state_prefix + key for key, value in graph.state_before.items()}
+        indices = {value: self._tensor(value.type, label) for value, label in names.items()}
+        for value in graph.inputs:
+            for axis, dim in enumerate(value.shape):
+                if linear := as_linear(dim):
+                    self._symbols.setdefault(linear[0], (indices[value], value, axis))
+        for node in graph.nodes:
+            self._source = node.source
+            self._node(node, indices)
+
+        self._table.name, self._table.outputs = name, []
+        self._table.inputs = [indices[value] for value in names]
+        for value in graph.end.inputs:
+            index = self._index(value, indices)
+            # Runtimes expect each output to be a tensor of its own that an operator writes.
+            if index in self._table.outputs or index in self._table.inputs or self._is_constant(index):
+                index = self._single("RESHAPE", [index, self._integers(value.shape)], value.type)
+            self._table.outputs.append(index)
+        return self._table
+
+    def _is_constant(self, index: int) -> bool:
+        tensor = self._table.tensors[index]
+        return tensor.buffer != 0 or 0 in tensor.shape
+
+    def _tensor(self, kind: Type, name: str = "", buffer: int = 0) -> int:
+        index = len(self._table.tensors)
+        shape = [dim if isinstance(dim, int) else 1 for dim in kind.shape]
+        if any(dim not in _INT32_RANGE for dim in shape):
+            raise ExportError(f"A tensor at {self._source} is {kind}, and Circle's dimensions end at 2**31. Split it.")
+        tensor = schema.TensorT(shape, tensor_type(kind.dtype), buffer, name or f"%{index}", hasRank=True)
+        if not is_static(kind.shape):
+            tensor.shapeSignature = [dim if isinstance(dim, int) else -1 for dim in kind.shape]
+        self._table.tensors.append(tensor)
+        return index
+
+    def _once(self, key: Hashable, make: Callable[[], int]) -> int:
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]
+
+    def _index(self, value: Value, indices: Indices) -> int:
+        if value.data is None:
+            return indices[value]
+        buffer = self._buffers.add(value.data)
+        return self._once((buffer, value.type), lambda: self._tensor(value.type, value.name, buffer))
+
+    def _operator(
+        self, builtin: str, inputs: list[int], outputs: list[int], options: dict[str, Any], version: int
+    ) -> None:
+        operator = schema.OperatorT(self._opcode(builtin, version), inputs, outputs)
+        set_options(operator, builtin, options)
+        self._table.operators.append(operator)
+        self.sources.append(self._source)
+
+    def _single(self, builtin: str, inputs: list[int], result: Type, **options: Any) -> int:
+        index = self._tensor(result)
+        self._operator(builtin, inputs, [index], options, 1)
+        return index
+
+    def _node(self, node: Node, indices: Indices) -> None:
+        first_new = len(self._table.tensors)
+        spelling = self._speller(node)
+        if spelling is None:
+            self._builtin(node, indices)
+        else:
+            operands = [self._index(value, indices) for value in node.inputs]
+            first_new, inner = len(self._table.tensors), dict(zip(spelling.inputs, operands))
+            for part in spelling.nodes:
+                self._builtin(part, inner)
+            results = [self._index(value, inner) for value in spelling.outputs]
+            indices.update(zip(node.outputs, results))
+            attrs = {key: to_json(item) for key, item in node.attrs.items()}
+            self.spans.append([node.op.name, attrs, operands, results])
+        for value in node.outputs:
+            if value.origin and indices[value] >= first_new and not self._is_constant(indices[value]):
+                self._table.tensors[indices[value]].name = origin_to_name(value.origin)
+
+    def _builtin(self, node: Node, indices: Indices) -> None:
+        if node.op is ops.DIMS:
+            indices[node.output] = self._integers(node.attrs["values"])
+            return
+        encoded = encode(node)
+        operands = [
+            -1 if item is None else self._index(item, indices) if isinstance(item, Value) else self._integers(item)
+            for item in encoded.operands
+        ]
+        results = [self._tensor(value.type) for value in node.outputs]
+        indices.update(zip(node.outputs, results))
+        self._operator(encoded.builtin, operands, results, encoded.options, version_of(encoded.builtin, node))
+
+    # Sizes as int32 tensors. Each dimension is computed once, as a vector of one element.
+
+    def _integers(self, item: Any) -> int:
+        return self._once(("integers", item), lambda: self._make_integers(item))
+
+    def _make_integers(self, item: Any) -> int:
+        if is_static(item):
+            data = literal(item, DType.INT64)
+            if data.nbytes and abs(data.array()).max() not in _INT32_RANGE:
+                raise ExportError(f"A size at {self._source} is beyond Circle's int32: {item}.")
+            return self._index(Value.constant(literal(item, DType.INT32)), {})
+        if not isinstance(item, tuple):
+            return self._single("RESHAPE", [self._integers((item,)), self._integers(())], Type((), DType.INT32))
+        if isinstance(item[0], tuple):
+            shape = (len(item), len(item[0]))
+            return self._single(
+                "RESHAPE", [self._integers(sum(item, ())), self._integers(shape)], Type(shape, DType.INT32)
+            )
+        if len(item) > 1:
+            parts = [self._integers((dim,)) for dim in item]
+            return self._single("CONCATENATION", parts, Type((len(item),), DType.INT32), axis=0)
+        return self._combined("ADD", [self._term(atoms, n) for atoms, n in item[0].terms])
+
+    def _combined(self, builtin: str, sizes: Sequence[int]) -> int:
+        return reduce(lambda a, b: self._once((builtin, a, b), lambda: self._single(builtin, [a, b], _SIZE)), sizes)
+
+    def _term(self, atoms: Sequence[Atom], coefficient: int) -> int:
+        factors = [self._once(atom, lambda atom=atom: self._atom(atom)) for atom in atoms]  # type: ignore[misc]
+        return self._combined("MUL", factors if atoms and coefficient == 1 else [*factors, self._size(coefficient)])
+
+    def _size(self, dim: Dim) -> int:
+        return self._integers((dim,))
+
+    def _atom(self, atom: Atom) -> int:
+        if isinstance(atom, Apply):
+            return self._combined(_BUILTIN_OF_FUNCTION[atom.function], [self._size(atom.left), self._size(atom.right)])
+        index, value, axis = self._symbols[atom]
+        _, scale, offset = as_linear(value.shape[axis]) or (atom, 1, 0)
+        kind = Type((value.rank,), DType.INT32)
+        shape = self._once(("shape", index), lambda: self._single("SHAPE", [index], kind, out_type=DType.INT32))
+        size = self._single("SLICE", [shape, self._size(axis), self._size(1)], _SIZE)
+        if offset:
+            size = self._combined("SUB", [size, self._size(offset)])
+        return size if scale == 1 else self._combined("FLOOR_DIV", [size, self._size(scale)])

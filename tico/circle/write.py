@@ -1,0 +1,72 @@
+"""From a Model to a file."""
+
+from collections.abc import Hashable
+from dataclasses import astuple
+from typing import Any, BinaryIO
+
+from tico.circle.container import CIRCLE, TFLITE, Buffers, write_container
+from tico.circle.notes import to_json, tree_to_json
+from tico.circle.subgraph import Subgraph
+from tico.ir import Data, Entry, Model, Source
+from tico.ir.spellings import Speller
+from tico_schema import circle as schema
+
+STATE_PREFIX = "state:"
+_SCHEMA_VERSION = 3  # LiteRT insists on it, and Circle's readers do not look
+_LAST_BYTE_CODE = schema.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES
+
+
+def _numbered(table: dict[Any, int], key: Hashable) -> int:
+    return table.setdefault(key, len(table))
+
+
+def _operator_code(builtin: str, version: int) -> Any:
+    code = getattr(schema.BuiltinOperator, builtin)
+    return schema.OperatorCodeT(deprecatedBuiltinCode=min(code, _LAST_BYTE_CODE), version=version, builtinCode=code)
+
+
+def _signature(name: str, index: int, entry: Entry, table: Any) -> Any:
+    state = [STATE_PREFIX + key for key in entry.graph.state_before]
+    inputs = map(schema.TensorMapT, [*(value.name for value in entry.graph.inputs), *state], table.inputs)
+    outputs = map(schema.TensorMapT, [*entry.output_names, *state], table.outputs)
+    return schema.SignatureDefT(list(inputs), list(outputs), name, index)
+
+
+def _entry_notes(entry: Entry, subgraph: Subgraph, sources: dict[Source, int]) -> dict[str, Any]:
+    return {
+        "parameters": [[p.name, tree_to_json(p.tree), p.keyword_only] for p in entry.parameters],
+        "result": tree_to_json(entry.result),
+        "shapes": [to_json(value.shape) for value in entry.graph.inputs],
+        "conditions": to_json(entry.conditions),
+        "written_inputs": sorted(entry.written_inputs.items()),
+        "state": list(entry.graph.state_before),
+        "spans": subgraph.spans,
+        "sources": [_numbered(sources, source) for source in subgraph.sources],
+    }
+
+
+def write_model(model: Model, file: BinaryIO, *, tflite: bool = False) -> None:
+    """`file` is empty and can seek."""
+    buffers, speller = Buffers(), Speller()
+    codes: dict[tuple[str, int], int] = {}
+    sources: dict[Source, int] = {}
+    flat = schema.ModelT(version=_SCHEMA_VERSION, subgraphs=[], signatureDefs=[])
+    entries = []
+    for index, (name, entry) in enumerate(model.entries.items()):
+        subgraph = Subgraph(buffers, speller, lambda *code: _numbered(codes, code))
+        flat.subgraphs.append(subgraph.write(name, entry.graph, STATE_PREFIX))
+        flat.signatureDefs.append(_signature(name, index, entry, flat.subgraphs[-1]))
+        entries.append(_entry_notes(entry, subgraph, sources))
+    flat.operatorCodes = [_operator_code(*code) for code in codes]
+
+    def stored(named: dict[str, Data]) -> dict[str, Any]:
+        return {name: [buffers.add(data), data.dtype.value, data.shape] for name, data in named.items()}
+
+    notes = {
+        "entries": entries,
+        "sources": [astuple(source) for source in sources],
+        "state": stored(model.state),
+        "assets": stored(model.assets),
+        "settings": model.settings,
+    }
+    write_container(file, flat, buffers, notes, TFLITE if tflite else CIRCLE)

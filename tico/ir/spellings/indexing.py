@@ -1,0 +1,16 @@
+"""Indexing that Circle lacks."""
+
+from tico.ir import ops
+from tico.ir.builder import Builder
+from tico.ir.dims import product
+from tico.ir.graph import Value
+from tico.ir.spellings.registry import spells
+
+
+@spells(ops.GATHER_ELEMENTS)
+def gather_elements(g: Builder, x: Value, indices: Value, *, axis: int) -> Value:
+    """With the axis last and the others flattened, each row gathers from its own row."""
+    x, indices = g.move_axis(x, axis, -1), g.move_axis(indices, axis, -1)
+    rows = product(x.shape[:-1])
+    flat = [g.reshape(value, (rows, value.shape[-1])) for value in (x, indices)]
+    return g.move_axis(g.reshape(g.op(ops.GATHER, *flat, axis=1, batch_dims=1), indices.shape), -1, axis)
