@@ -38,7 +38,27 @@ BINARY: dict[tuple[DataType, ...], str] = {
 
 # What `specs.unary` may name, for `activations=` here and `activation=` of matmul and conv2d.
 ACTIVATIONS = frozenset(
-    ["ABS", "EXP", "GELU", "GELU_TANH", "HARDSIGMOID", "HARDSWISH", "HARDTANH", "LEAKY_RELU", "LOG", "NEG", "RECIP", "RELU", "RELU6", "RSQRT", "SIGMOID", "SILU", "SQRT", "SQUARE", "TANH"]
+    [
+        "ABS",
+        "EXP",
+        "GELU",
+        "GELU_TANH",
+        "HARDSIGMOID",
+        "HARDSWISH",
+        "HARDTANH",
+        "LEAKY_RELU",
+        "LOG",
+        "NEG",
+        "RECIP",
+        "RELU",
+        "RELU6",
+        "RSQRT",
+        "SIGMOID",
+        "SILU",
+        "SQRT",
+        "SQUARE",
+        "TANH",
+    ]
 )
 
 _BROADCAST_RANK = 4  # some versions of ttnn go further, and some are silently wrong there

@@ -1,0 +1,31 @@
+import torch.nn.functional as F
+
+from tests.witness.rows import T, row
+from tico.lowering.specs import compute_config
+
+CONFIG = {"compute_kernel_config": compute_config("HiFi3")}
+Q, KV = T((2, 4, 50, 32)), T((2, 2, 50, 32))
+
+
+def attended(q, k, v, attn_mask=None, is_causal=True, scale=None, **_):
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    return F.scaled_dot_product_attention(q, k, v, attn_mask, is_causal=is_causal, scale=scale)
+
+
+ROWS = [
+    row("scaled_dot_product_attention", Q, KV, KV, is_causal=True, reference=attended, **CONFIG),
+    row(
+        "scaled_dot_product_attention",
+        Q,
+        Q,
+        Q,
+        attn_mask=T((2, 1, 50, 50)),
+        is_causal=False,
+        scale=0.25,
+        reference=attended,
+        **CONFIG,
+    ),
+    row("split_query_key_value_and_split_heads", T((2, 50, 192)), num_heads=2, transpose_key=False),
+    row("split_query_key_value_and_split_heads", T((1, 64, 256)), num_heads=4, num_kv_heads=2, transpose_key=True),
+    row("concatenate_heads", Q),
+]

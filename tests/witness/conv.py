@@ -1,0 +1,46 @@
+import torch.nn.functional as F
+
+from tests.witness.rows import T, row
+from tico.lowering.specs import DEVICE, ROW_MAJOR, TILE, Memory, Symbol, compute_config, unary
+
+
+def on_host(*shape):
+    return T(shape, layout=ROW_MAJOR, memory=Memory.HOST)
+
+
+def convolution(layout, channels, groups=1, **options):
+    return row(
+        "conv2d",
+        input_tensor=T((1, 1, 2 * 8 * 6, channels), layout=layout),
+        weight_tensor=on_host(6, channels // groups, 3, 3),
+        bias_tensor=on_host(1, 1, 1, 6),
+        device=DEVICE,
+        in_channels=channels,
+        out_channels=6,
+        batch_size=2,
+        input_height=8,
+        input_width=6,
+        kernel_size=(3, 3),
+        groups=groups,
+        compute_config=compute_config("HiFi3"),
+        **options,
+    )
+
+
+def upsampled(x, scales, mode="nearest"):
+    return F.interpolate(x.permute(0, 3, 1, 2), scale_factor=list(map(float, scales)), mode=mode).permute(0, 2, 3, 1)
+
+
+IMAGE = (T((1, 1, 2 * 9 * 8, 16), layout=ROW_MAJOR), 2, 9, 8, 16)
+
+ROWS = [
+    convolution(ROW_MAJOR, 3, stride=(2, 1), padding=(1, 1)),
+    convolution(TILE, 4, groups=2, dilation=(2, 1), padding=(0, 1, 2, 0)),
+    convolution(TILE, 3, conv_config=Symbol("ttnn.Conv2dConfig")(activation=unary("RELU"))),
+    row("max_pool2d", *IMAGE, [3, 3], [2, 2], [1, 1], [1, 1]),
+    row("max_pool2d", *IMAGE, [2, 2], [2, 2], [0, 0], [1, 1], True, output_layout=TILE),
+    row("avg_pool2d", *IMAGE, [3, 3], [2, 2], [1, 1], False, False),
+    row("avg_pool2d", *IMAGE, [3, 3], [2, 2], [1, 1], True, True),
+    row("upsample", T((2, 4, 5, 3), layout=ROW_MAJOR), [2, 3], reference=upsampled),
+    row("upsample", T((1, 4, 4, 32), layout=ROW_MAJOR), [2, 2], mode="bilinear", reference=upsampled),
+]

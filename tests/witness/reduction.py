@@ -1,0 +1,40 @@
+import torch
+
+from tests.witness.rows import T, row
+from tico.lowering.specs import BFLOAT16, FLOAT32, INT32, ROW_MAJOR, compute_config
+
+SHAPE = (3, 5, 40)
+REFERENCES = {"max": torch.amax, "min": torch.amin}
+
+
+def reduction_rows(name, dtype):
+    cases = [(SHAPE, -1, True), (SHAPE, 1, False), (SHAPE, 0, False), (SHAPE, [1, 2], True), (SHAPE, [0, 1, 2], False)]
+    cases += [((7,), 0, False), ((3, 1, 5), 1, True), ((2, 3, 2, 3, 4), [0, 3], False)]
+    for shape, dim, keepdim in cases:
+        yield row(name, T(shape, dtype), dim=dim, keepdim=keepdim, compute_kernel_config=compute_config())
+
+
+ROWS = [
+    *(
+        made
+        for name in ("sum", "mean", "max", "min")
+        for dtype in (BFLOAT16, FLOAT32)
+        for made in reduction_rows(name, dtype)
+    ),
+    *(row("prod", T((3, 5, 6), low=0.5), dim=dim, keepdim=dim == 1) for dim in range(3)),
+    *(
+        row("argmax", T(shape, dtype, ROW_MAJOR), dim=-1, keepdim=keepdim)
+        for dtype in (BFLOAT16, FLOAT32, INT32)
+        for shape, keepdim in [(SHAPE, False), (SHAPE, True), ((7,), False)]
+    ),
+    *(
+        row(name, T(shape, dtype), dim=dim)
+        for name in ("cumsum", "cumprod")
+        for dtype in (BFLOAT16, FLOAT32, INT32)
+        for shape, dim in [((3, 5, 6), 0), ((3, 5, 6), 2), ((7,), 0)]
+    ),
+    row("sort", T(SHAPE, distinct=True), dim=-1, descending=True),
+    row("sort", T((7,), distinct=True), dim=0),
+    row("topk", T(SHAPE, distinct=True), k=3, dim=-1, largest=True),
+    row("topk", T((70,), distinct=True), k=35, dim=0, largest=False),
+]

@@ -1,0 +1,92 @@
+"""What the executor needs from the real ttnn or from the emulator."""
+
+from __future__ import annotations
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from tico.errors import DeviceError
+from tico.lowering.program import Call
+from tico.lowering.specs import Spec
+
+if TYPE_CHECKING:
+    import torch
+
+Handle = Any
+"""The device's own tensor."""
+
+_GRACE_SECONDS = 1.0
+
+
+class Device(ABC):
+    """One chip, which several sessions may share. Everything is done inside `claimed()`."""
+
+    name: str
+    arch: str
+    gives_numbers = True
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self.abandoned_run: threading.Thread | None = None
+        """The thread of a run that timed out."""
+        self.generation = 0
+        """Moves on whenever a lasting buffer may have been allocated, which an older trace could overwrite."""
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        with self._lock:
+            if self.is_stuck():
+                raise DeviceError(
+                    f"The {self.name} device is still stuck in a run that timed out. "
+                    "End this process; a card then needs a reset (`tt-smi -r`)."
+                )
+            yield
+
+    def is_stuck(self) -> bool:
+        run = self.abandoned_run
+        if run is None:
+            return False
+        run.join(_GRACE_SECONDS)
+        return run.is_alive()
+
+    @abstractmethod
+    def bind(self, call: Call) -> tuple[Callable[..., Any], list[Any], dict[str, Any]]:
+        """The function, args and kwargs that make `call`, with everything but its DeviceTensors resolved."""
+
+    @abstractmethod
+    def upload(self, data: torch.Tensor, spec: Spec) -> Handle:
+        """`data` comes from `transfers.to_device`."""
+
+    @abstractmethod
+    def write(self, data: torch.Tensor, spec: Spec, target: Handle) -> None:
+        """Upload into a buffer that exists."""
+
+    @abstractmethod
+    def download(self, tensor: Handle) -> torch.Tensor:
+        """A tensor that shares memory with nothing."""
+
+    @abstractmethod
+    def deallocate(self, tensor: Handle) -> None: ...
+
+    @abstractmethod
+    def capture(self, run: Callable[[], None]) -> Any:
+        """Record the calls that `run` makes as a trace, without executing them."""
+
+    @abstractmethod
+    def replay(self, trace: Any) -> None: ...
+
+    @abstractmethod
+    def release_trace(self, trace: Any) -> None: ...
+
+    def synchronize(self) -> None:  # noqa: B027
+        """Wait for the calls made so far."""
+
+    def launch_count(self) -> int | None:
+        """ttnn's own counter of device operations, where there is one."""
+        return None
+
+    def close(self) -> None:  # noqa: B027
+        """Give up one session's share of the device."""

@@ -1,0 +1,10 @@
+"""`device="emulator"`: a Program on the CPU, with the device's number formats and rules.
+
+Each ttnn function has its meaning in the file of its family, as a function of torch tensors. `core` does the rest.
+"""
+
+from tico.runtime.emulator import attention, conv, elementwise, matmul, movement, norm, reduction
+from tico.runtime.emulator.core import Emulator
+from tico.runtime.emulator.table import EMULATIONS
+
+__all__ = ["EMULATIONS", "Emulator", "attention", "conv", "elementwise", "matmul", "movement", "norm", "reduction"]

@@ -1,0 +1,38 @@
+"""Attention, and the splitting and merging of its heads."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from tico.runtime.emulator.table import emulates
+
+
+@emulates("ttnn.transformer.scaled_dot_product_attention")
+def scaled_dot_product_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    attn_mask: Tensor | None = None,
+    is_causal: bool = True,
+    scale: float | None = None,
+    **configs: Any,
+) -> Tensor:
+    return F.scaled_dot_product_attention(q, k, v, attn_mask, is_causal=is_causal, scale=scale, enable_gqa=True)
+
+
+@emulates("ttnn.transformer.split_query_key_value_and_split_heads")
+def split_query_key_value_and_split_heads(
+    x: Tensor, *, num_heads: int, num_kv_heads: int | None = None, transpose_key: bool = True
+) -> tuple[Tensor, ...]:
+    counts = [num_heads, num_kv_heads or num_heads, num_kv_heads or num_heads]
+    q, k, v = x.unflatten(-1, (sum(counts), -1)).transpose(1, 2).split(counts, 1)
+    return q, k.mT if transpose_key else k, v
+
+
+@emulates("ttnn.transformer.concatenate_heads")
+def concatenate_heads(x: Tensor) -> Tensor:
+    return x.transpose(1, 2).flatten(2)

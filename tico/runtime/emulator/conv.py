@@ -1,0 +1,108 @@
+"""Convolution, pooling and upsampling."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tico.lowering.calls.conv import Sizes, four_sides, window_counts
+from tico.lowering.specs import Symbol
+from tico.runtime.emulator.elementwise import activated
+from tico.runtime.emulator.formats import rounded
+from tico.runtime.emulator.table import emulates
+
+
+def _image(x: Tensor, batch: int, height: int, width: int) -> Tensor:
+    """NCHW, though still channels-last in memory."""
+    return x.reshape(batch, height, width, -1).permute(0, 3, 1, 2)
+
+
+def _flattened(image: Tensor) -> Tensor:
+    return image.permute(0, 2, 3, 1).reshape(1, 1, -1, image.shape[1])
+
+
+def _padded(image: Tensor, padding: Sizes, value: float) -> Tensor:
+    top, bottom, left, right = four_sides(padding)
+    return F.pad(image, (left, right, top, bottom), value=value) if any(padding) else image
+
+
+@emulates("ttnn.conv2d")
+def conv2d(
+    *,
+    input_tensor: Tensor,
+    weight_tensor: Tensor,
+    batch_size: int,
+    input_height: int,
+    input_width: int,
+    stride: Sizes = (1, 1),
+    padding: Sizes = (0, 0),
+    dilation: Sizes = (1, 1),
+    groups: int = 1,
+    bias_tensor: Tensor | None = None,
+    conv_config: Symbol | None = None,
+    **configs: Any,
+) -> Tensor:
+    config = conv_config or Symbol("ttnn.Conv2dConfig")()
+    if (dtype := config.option("weights_dtype")) and dtype.is_block_float:
+        # Prepared weights have the output channels along a tile's rows.
+        weight_tensor = rounded(weight_tensor.movedim(0, -1), dtype).movedim(-1, 0)
+        bias_tensor = None if bias_tensor is None else rounded(bias_tensor, dtype)
+    image = _padded(_image(input_tensor, batch_size, input_height, input_width), padding, 0)
+    bias = None if bias_tensor is None else bias_tensor.flatten()
+    result = F.conv2d(image, weight_tensor, bias, tuple(stride), 0, tuple(dilation), groups)
+    return activated(_flattened(result), config.option("activation"))
+
+
+@emulates("ttnn.max_pool2d")
+def max_pool2d(
+    x: Tensor,
+    batch_size: int,
+    input_h: int,
+    input_w: int,
+    channels: int,
+    kernel_size: Sizes,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    ceil_mode: bool = False,
+    **configs: Any,
+) -> Tensor:
+    rows, columns = window_counts((input_h, input_w), kernel_size, stride, padding, dilation, ceil_mode)
+    image = _padded(_image(x, batch_size, input_h, input_w), padding, -torch.inf)
+    pooled = F.max_pool2d(image, list(kernel_size), list(stride), 0, list(dilation), ceil_mode)
+    return _flattened(pooled[..., :rows, :columns])
+
+
+@emulates("ttnn.avg_pool2d")
+def avg_pool2d(
+    x: Tensor,
+    batch_size: int,
+    input_h: int,
+    input_w: int,
+    channels: int,
+    kernel_size: Sizes,
+    stride: Sizes,
+    padding: Sizes,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+    **configs: Any,
+) -> Tensor:
+    rows, columns = window_counts((input_h, input_w), kernel_size, stride, padding, (1, 1), ceil_mode)
+
+    def sums(image: Tensor, border: float) -> Tensor:
+        padded = _padded(image, padding, border)
+        return F.avg_pool2d(padded, list(kernel_size), list(stride), 0, ceil_mode, divisor_override=1)
+
+    divisor = divisor_override or sums(torch.ones(1, 1, input_h, input_w), float(count_include_pad))
+    return _flattened((sums(_image(x, batch_size, input_h, input_w), 0) / divisor)[..., :rows, :columns])
+
+
+@emulates("ttnn.upsample")
+def upsample(x: Tensor, scale_factor: Sequence[float], *, mode: str = "nearest", **configs: Any) -> Tensor:
+    scales = [float(scale) for scale in scale_factor]
+    return F.interpolate(x.permute(0, 3, 1, 2), scale_factor=scales, mode=mode).permute(0, 2, 3, 1)

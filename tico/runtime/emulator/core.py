@@ -1,0 +1,219 @@
+"""The emulator's tensors, and the rules that hold for every call: formats, lifetimes, views, padding and traces."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+from weakref import WeakSet
+
+import torch
+
+from tico.lowering.calls import FUNCTIONS, shared_operand, written_operand
+from tico.lowering.calls.table import specs_of
+from tico.lowering.program import Call, DeviceTensor
+from tico.lowering.specs import INT32, TILE, Spec
+from tico.runtime.device import Device
+from tico.runtime.emulator.formats import poison, rounded
+from tico.runtime.emulator.table import EMULATIONS, Fault
+
+# Their results need no rounding, which would cost more than they do.
+_ONLY_MOVE = {f"ttnn.{name}" for name in ("to_layout", "to_memory_config", "reshape", "permute", "slice", "concat")}
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Device memory. Whatever may be a view of it is treated as one."""
+
+    contents: dict[int, torch.Tensor] = field(default_factory=dict)
+    """The numbers of each tensor that lies here and is still valid. Empty once released."""
+    fill: float | None = None
+    """What the tile padding holds. None is poison: a call that depends on it gives NaN."""
+
+
+@dataclass(eq=False)
+class Emulated:
+    spec: Spec
+    buffer: Buffer = field(default_factory=Buffer)
+
+    def read(self) -> torch.Tensor:
+        data = self.buffer.contents.get(id(self))
+        if data is None:
+            cause = "overwritten through a view" if self.buffer.contents else "released, by itself or through a view"
+            raise Fault(f"a tensor ({self.spec}) is used after it was {cause}")
+        return data
+
+    def write(self, data: torch.Tensor, fill: float | None) -> None:
+        self.buffer.contents, self.buffer.fill = {id(self): data}, fill
+
+    def __del__(self) -> None:
+        self.buffer.contents.pop(id(self), None)
+
+
+@dataclass(eq=False)
+class Trace:
+    actions: list[Callable[[], None]] = field(default_factory=list)
+    allocated_later: WeakSet[Emulated] = field(default_factory=WeakSet)
+
+
+class Emulator(Device):
+    name = "emulator"
+
+    def __init__(self, arch: str = "wormhole") -> None:
+        super().__init__()
+        self.arch = arch
+        self.capturing: Trace | None = None
+        self._traces: list[Trace] = []
+
+    def bind(self, call: Call) -> tuple[Callable[..., Any], list[Any], dict[str, Any]]:
+        return _BoundCall(self, call), list(call.args), dict(call.kwargs)
+
+    def allocate(self, spec: Spec) -> Emulated:
+        tensor = Emulated(spec)
+        for trace in self._traces:
+            trace.allocated_later.add(tensor)
+        return tensor
+
+    def enqueue(self, action: Callable[[], None]) -> None:
+        if self.capturing is None:
+            action()
+        else:
+            self.capturing.actions.append(action)
+
+    def upload(self, data: torch.Tensor, spec: Spec) -> Emulated:
+        tensor = self.allocate(spec)
+        self.write(data, spec, tensor)
+        return tensor
+
+    def write(self, data: torch.Tensor, spec: Spec, target: Emulated) -> None:
+        self._forbid_in_capture("write from the host")
+        if spec.dtype.is_block_float and spec.layout is not TILE:
+            raise Fault("block floats exist only in tiles")
+        target.write(rounded(data.clone(), spec.dtype), 0)
+
+    def download(self, tensor: Emulated) -> torch.Tensor:
+        self._forbid_in_capture("read to the host")
+        return _live(tensor).read().clone(memory_format=torch.contiguous_format)
+
+    def deallocate(self, tensor: Emulated) -> None:
+        self.enqueue(lambda: tensor.buffer.contents.clear())
+
+    def capture(self, run: Callable[[], None]) -> Trace:
+        self._forbid_in_capture("capture another")
+        trace = self.capturing = Trace()
+        try:
+            run()
+        finally:
+            self.capturing = None
+        self._traces.append(trace)
+        return trace
+
+    def replay(self, trace: Trace) -> None:
+        if trace not in self._traces:
+            raise Fault("the trace was released")
+        # A replay writes where its temporaries lay, and a later buffer may lie there now.
+        for tensor in trace.allocated_later:
+            if tensor.buffer.contents:
+                tensor.write(poison(tensor.spec.shape, tensor.spec.dtype), None)
+        for action in trace.actions:
+            action()
+
+    def release_trace(self, trace: Trace) -> None:
+        self._traces.remove(trace)
+
+    def _forbid_in_capture(self, what: str) -> None:
+        if self.capturing is not None:
+            raise Fault(f"a trace cannot {what}")
+
+
+def _live(tensor: Emulated | None) -> Emulated:
+    if tensor is None:
+        raise Fault("a tensor is used before it is made or after it was released")
+    return tensor
+
+
+def _handles(planned: Any, given: Any) -> list[tuple[DeviceTensor, Emulated]]:
+    """The tensors of an argument as the Program has it, each with what the executor gave for it."""
+    if isinstance(planned, DeviceTensor):
+        return [(planned, _live(given))]
+    if isinstance(planned, (list, tuple)) and planned and isinstance(planned[0], DeviceTensor):
+        return [(tensor, _live(handle)) for tensor, handle in zip(planned, given)]
+    return []
+
+
+def _numbers(argument: Any) -> Any:
+    if isinstance(argument, Emulated):
+        return argument.read()
+    return [_numbers(item) for item in argument] if isinstance(argument, list) else argument
+
+
+class _BoundCall:
+    """One step's call. ttnn's rules are checked again here, since planners change calls after they are built."""
+
+    def __init__(self, device: Emulator, call: Call) -> None:
+        self._device, self._call = device, call
+        self._function, self._emulation = FUNCTIONS[call.function], EMULATIONS[call.function]
+        self._specs = self._function.result_specs(*specs_of((call.args, call.kwargs)))
+        for spec, result in zip(self._specs, call.results, strict=True):
+            if (spec.shape, spec.dtype, spec.layout) != (result.shape, result.dtype, result.layout):
+                raise Fault(f"the result is {spec}, but the Program expects {result.spec}")
+        self._first = call.operands[0] if call.operands else None
+        self._written, self._shared = written_operand(call), shared_operand(call)
+        self._has_run = False
+
+    def __call__(self, *args: Any, return_weights_and_bias: bool = False, **kwargs: Any) -> Any:
+        device, call = self._device, self._call
+        if device.capturing is not None and not self._has_run:
+            raise Fault("a call must have run once before a trace captures it")
+        self._has_run = True
+        pairs = (*zip(call.args, args), *((call.kwargs[key], item) for key, item in kwargs.items()))
+        operands = dict(pair for planned, given in pairs for pair in _handles(planned, given))
+        if self._written is not None:
+            results = [operands[self._written]]
+        elif self._shared is not None:
+            results = [Emulated(self._specs[0], operands[self._shared].buffer)]
+        else:
+            results = [device.allocate(spec) for spec in self._specs]
+        device.enqueue(partial(self._execute, args, self._function.own_arguments(kwargs), operands, results))
+        result = results[0] if len(results) == 1 else results
+        if return_weights_and_bias:
+            return result, [kwargs.get(keyword) for keyword in self._function.prepares]
+        return result
+
+    def _execute(
+        self, args: Any, kwargs: dict[str, Any], operands: dict[DeviceTensor, Emulated], results: list[Emulated]
+    ) -> None:
+        if self._written is not None:
+            results[0].read()  # a destination must be alive too
+        computed = self._emulation(*map(_numbers, args), **{key: _numbers(item) for key, item in kwargs.items()})
+        reads_poison = self._first is not None and self._reads_poison(operands[self._first])
+        if self._function.spoils_fill:
+            for operand in operands.values():
+                operand.buffer.fill = None
+        parts = computed if isinstance(computed, tuple) else (computed,)
+        for data, spec, result in zip(parts, self._specs, results, strict=True):
+            if data.shape != spec.shape:
+                raise Fault(f"the emulation gives the shape {list(data.shape)}, but {spec} is declared")
+            data = poison(spec.shape, spec.dtype) if reads_poison else self._stored(data, spec)
+            if self._shared is None or self._written is not None:
+                result.write(data, spec.fill)
+            else:
+                result.buffer.contents[id(result)] = data
+                result.buffer.fill = result.buffer.fill if spec.fill is None else spec.fill
+
+    def _reads_poison(self, operand: Emulated) -> bool:
+        needed = self._function.needs_fill
+        return needed is not None and operand.spec.is_padded and operand.buffer.fill != needed
+
+    def _stored(self, data: torch.Tensor, spec: Spec) -> torch.Tensor:
+        if self._call.function in _ONLY_MOVE and not spec.dtype.is_block_float:
+            return data
+        stored = rounded(data, spec.dtype)
+        if spec.dtype is INT32 and self._is_int64() and not torch.equal(stored, data.long()):
+            raise Fault('an int64 result does not fit the device\'s int32. Keep it smaller, or run on device="cpu"')
+        return stored
+
+    def _is_int64(self) -> bool:
+        value = self._call.results[0].value
+        return value is not None and str(value.dtype) == "int64"

@@ -1,0 +1,34 @@
+"""Reductions, scans and sorting."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tico.runtime.emulator.table import emulates
+
+_REDUCTIONS: dict[str, Callable[..., Tensor]] = {
+    "sum": torch.sum,
+    "mean": torch.mean,
+    "max": torch.amax,
+    "min": torch.amin,
+    "prod": torch.prod,
+    "argmax": torch.argmax,
+}
+
+
+def _reduce(function: Callable[..., Tensor], x: Tensor, dim: Any, keepdim: bool = False, **configs: Any) -> Tensor:
+    return function(x, dim, keepdim)
+
+
+for _name, _function in _REDUCTIONS.items():
+    emulates(f"ttnn.{_name}")(partial(_reduce, _function))
+
+emulates("ttnn.cumsum")(lambda x, dim: x.cumsum(dim))
+emulates("ttnn.cumprod")(lambda x, dim: x.cumprod(dim))
+emulates("ttnn.sort")(lambda x, dim=-1, descending=False: tuple(x.sort(dim=dim, descending=descending, stable=True)))
+emulates("ttnn.topk")(lambda x, k, dim=-1, largest=True: tuple(x.topk(k, dim, largest)))

@@ -1,0 +1,251 @@
+"""The one loop that runs a Program, on real ttnn and on the emulator alike.
+
+Each step is resolved once into an action: a closure over a list of slots, one for each tensor.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from itertools import count
+from operator import itemgetter
+from typing import Any
+
+import torch
+
+from tico import kernels
+from tico.errors import DeviceError, InputError, TicoError
+from tico.lowering.calls import FUNCTIONS
+from tico.lowering.listing import format_call, format_source, format_step, format_type
+from tico.lowering.program import (
+    Call,
+    DeviceTensor,
+    Download,
+    HostStep,
+    HostTensor,
+    Program,
+    Release,
+    Step,
+    Tensor,
+    Upload,
+    tensors_in,
+)
+from tico.lowering.specs import Memory
+from tico.runtime import transfers
+from tico.runtime.store import Kept, Store
+
+Slots = list[Any]
+Action = Callable[[Slots], None]
+Plan = list[tuple[Step, Action]]
+Read = Callable[[Tensor], torch.Tensor]
+Hook = Callable[[Step, Read], None]
+"""Called after each step, with a function that copies any live tensor to the host."""
+
+
+def describe(step: Step) -> str:
+    """The step with its operands' types, and the user's line that it came from."""
+    action = format_step(step, lambda tensor: f"<{format_type(tensor)}>")
+    place = format_source(step.source)
+    return f"{action}\n  from {place}  {step.source.text}".rstrip() if place else action
+
+
+def _reason(error: Exception) -> str:
+    # ttnn's assertions read "TT_FATAL @ file: condition\ninfo:\nwhat is wrong\nbacktrace:\n...".
+    text = str(error).partition("backtrace:")[0]
+    return (text.partition("\ninfo:\n")[2] or text).strip() or type(error).__name__
+
+
+class Executor:
+    """A Program bound to a device, with its weights there.
+
+    With `blind` it makes the same calls but needs no numbers: it uploads zeros and skips the host's operators.
+    """
+
+    def __init__(self, program: Program, store: Store, blind: bool = False) -> None:
+        self.program = program
+        self.device = store.device
+        self.is_warm = False
+        self.current: Step | None = None
+        """The step being run, for whoever watches the clock."""
+        self._store = store
+        self._weights = {weight.tensor: weight for weight in program.weights}
+        self._kept: list[Kept] = []
+        self.slot: dict[Tensor, int] = defaultdict(count().__next__)
+        self._unknown = self._without_numbers(blind)
+        self.plan: Plan = [(step, self._bind(step)) for step in program.steps]
+        self._inputs = [self.slot[tensor] for tensor in program.inputs]
+        self._outputs = [self.slot[tensor] for tensor in program.outputs]
+        self._downloaded = {self.slot[step.result] for step in program.steps if isinstance(step, Download)}
+        self._at_start = self._lasting_slots()
+
+    def __call__(self, inputs: Sequence[torch.Tensor], hook: Hook | None = None) -> list[torch.Tensor]:
+        slots = self.start(inputs)
+        self.device.generation += not self.is_warm
+        try:
+            self.run(self.plan, slots, hook)
+            self.is_warm = True
+            return self.finish(slots)
+        finally:
+            slots.clear()  # or a traceback would keep device memory
+
+    def start(self, inputs: Sequence[torch.Tensor]) -> Slots:
+        slots = self._at_start.copy()
+        for slot, tensor in zip(self._inputs, inputs):
+            slots[slot] = tensor
+        return slots
+
+    def run(self, plan: Plan, slots: Slots, hook: Hook | None = None) -> None:
+        for step, action in plan:
+            self.current = step
+            try:
+                action(slots)
+            except Exception as error:
+                raise self._explained(error, step) from error
+            if hook is not None:
+                hook(step, lambda tensor: self._read(tensor, slots))
+
+    def finish(self, slots: Slots) -> list[torch.Tensor]:
+        if not self.device.gives_numbers:
+            return [transfers.zeros(tensor, "meta") for tensor in self.program.outputs]
+        outputs, fresh = [], set(self._downloaded)
+        for slot in self._outputs:
+            outputs.append(slots[slot] if slot in fresh else slots[slot].clone())
+            fresh.discard(slot)
+        return outputs
+
+    def _explained(self, error: Exception, step: Step) -> TicoError:
+        if isinstance(error, InputError):
+            place = format_source(step.source)
+            return InputError(f"{error}\n  used at {place}  {step.source.text}".rstrip() if place else str(error))
+        where = "The host" if isinstance(step, HostStep) else f"The {self.device.name} device"
+        return DeviceError(f"{where} could not run a step: {_reason(error)}\n  in {describe(step)}")
+
+    def _read(self, tensor: Tensor, slots: Slots) -> torch.Tensor:
+        content = slots[self.slot[tensor]]
+        return content if isinstance(tensor, HostTensor) else self.device.download(content)
+
+    def _without_numbers(self, blind: bool) -> set[Tensor]:
+        """The host tensors whose numbers mean nothing, so that no check or kernel may judge them."""
+        unknown: set[Tensor] = set(self.program.inputs if blind else ())
+        if blind or not self.device.gives_numbers:
+            for step in self.program.steps:
+                if isinstance(step, Download) or unknown.intersection(step.operands):
+                    unknown.update(step.results)
+        return unknown
+
+    def _lasting_slots(self) -> Slots:
+        lasting: dict[int, Any] = {}
+        for weight in self.program.weights:
+            if weight.tensor.memory is not Memory.HOST:
+                self._kept.append(self._store.weight(weight))
+                lasting[self.slot[weight.tensor]] = self._kept[-1].content
+        for state in self.program.states:
+            lasting[self.slot[state.tensor]] = self._store.state(state)
+        for tensor, slot in self.slot.items():
+            if isinstance(tensor, HostTensor) and tensor.constant is not None:
+                lasting[slot] = tensor.constant()
+        return [lasting.get(slot) for slot in range(len(self.slot))]
+
+    def _bind(self, step: Step) -> Action:
+        try:
+            match step:
+                case Call():
+                    return self._bind_call(step)
+                case Upload():
+                    return self._bind_upload(step)
+                case Download():
+                    return self._bind_download(step)
+                case HostStep():
+                    return self._bind_host_step(step)
+                case Release():
+                    return self._bind_release(step)
+        except Exception as error:
+            raise self._explained(error, step) from error
+
+    def _bind_call(self, call: Call) -> Action:
+        function, args, kwargs = self.device.bind(call)
+        if FUNCTIONS[call.function].prepares:
+            function = self._with_prepared_weights(call, function, kwargs)
+        positional = [(place, self._fetcher(item)) for place, item in enumerate(args) if tensors_in(item)]
+        named = [(keyword, self._fetcher(item)) for keyword, item in kwargs.items() if tensors_in(item)]
+        first, *others = (self.slot[result] for result in call.results)
+
+        def run(slots: Slots) -> None:
+            given, options = args.copy(), kwargs.copy()
+            for place, fetch in positional:
+                given[place] = fetch(slots)
+            for keyword, fetch in named:
+                options[keyword] = fetch(slots)
+            if others:
+                for slot, result in zip((first, *others), function(*given, **options)):
+                    slots[slot] = result
+            else:
+                slots[first] = function(*given, **options)
+
+        return run
+
+    def _fetcher(self, argument: DeviceTensor | Sequence[DeviceTensor]) -> Callable[[Slots], Any]:
+        if isinstance(argument, DeviceTensor):
+            return itemgetter(self.slot[argument])
+        places = [self.slot[tensor] for tensor in argument]
+        return lambda slots: [slots[place] for place in places]
+
+    def _with_prepared_weights(self, call: Call, function: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
+        """`function` with its host weights, taken out of `kwargs`, supplied in the form that it last returned."""
+        keywords = FUNCTIONS[call.function].prepares
+        weights = {keyword: self._weights[kwargs.pop(keyword)] for keyword in keywords if keyword in kwargs}
+        # How ttnn lays a weight out depends on the whole call.
+        key = (format_call(call, format_type), *(weight.key for weight in weights.values()))
+        kept, store = self._store.place(key, weights), self._store
+
+        def run(*args: Any, **options: Any) -> Any:
+            if kept.content is not None:
+                return function(*args, **options, **kept.content)
+            on_host = {keyword: store.upload(weight) for keyword, weight in weights.items()}
+            result, prepared = function(*args, **options, **on_host, return_weights_and_bias=True)
+            kept.content = {keyword: tensor for keyword, tensor in zip(keywords, prepared) if keyword in weights}
+            return result
+
+        return run
+
+    def converter(self, step: Upload) -> Callable[[Slots], torch.Tensor]:
+        """From the slots to the data that the device takes for `step`."""
+        source, spec, bounds = self.slot[step.host], step.result.spec, step.bounds
+        if step.host in self._unknown:
+            return lambda slots: transfers.blank(spec)
+        name = repr(step.host.name) if step.host.name else "A tensor"
+        return lambda slots: transfers.to_device(slots[source], spec, name, bounds)
+
+    def _bind_upload(self, step: Upload) -> Action:
+        convert, upload, target = self.converter(step), self.device.upload, self.slot[step.result]
+
+        def run(slots: Slots) -> None:
+            slots[target] = upload(convert(slots), step.result.spec)
+
+        return run
+
+    def _bind_download(self, step: Download) -> Action:
+        download, source, target = self.device.download, self.slot[step.tensor], self.slot[step.result]
+
+        def run(slots: Slots) -> None:
+            slots[target] = transfers.to_host(download(slots[source]), step.result)
+
+        return run
+
+    def _bind_host_step(self, step: HostStep) -> Action:
+        sources = [self.slot[tensor] for tensor in step.operands]
+        targets = [self.slot[tensor] for tensor in step.results]
+        if self._unknown.intersection(step.operands):
+            return lambda slots: None
+
+        def run(slots: Slots) -> None:
+            for target, result in zip(targets, kernels.run_node(step.node, [slots[source] for source in sources])):
+                slots[target] = result
+
+        return run
+
+    def _bind_release(self, step: Release) -> Action:
+        deallocate, slot = self.device.deallocate, self.slot[step.tensor]
+        if step.force:
+            return lambda slots: deallocate(slots[slot])
+        return lambda slots: slots.__setitem__(slot, None)

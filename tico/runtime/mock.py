@@ -1,0 +1,153 @@
+"""`device="mock"`: the real ttnn on a chip that does not exist.
+
+ttnn checks arguments, builds programs and allocates memory, but runs no kernel. It still compiles each one, with a
+compiler that its wheel lacks, so a placeholder stands in. A real device must never see that placeholder or its empty
+kernels: both lie in a temporary directory, which ttnn hears of only together with the mock's cluster.
+"""
+
+from __future__ import annotations
+
+import atexit
+import os
+import re
+import shlex
+import shutil
+import struct
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from tico.errors import DeviceError
+from tico.runtime.ttnn_device import TtnnDevice, shared_device, ttnn_directory
+
+
+@dataclass(frozen=True)
+class Board:
+    name: str
+    chip: str
+    chips: int
+    board_id: int
+    harvesting: dict[str, int]
+
+
+_BLACKHOLE_HARVESTING = {"harvest_mask": 192, "eth_harvesting_mask": 288, "pcie_harvesting_mask": 2}
+BOARDS = {
+    ("wormhole", 1): Board("n150", "wormhole_b0", 1, 0x100018000000001, {"harvest_mask": 64}),
+    ("wormhole", 2): Board("n300", "wormhole_b0", 2, 0x100014000000001, {"harvest_mask": 65}),
+    ("blackhole", 1): Board("p150", "blackhole", 1, 0x40100000001, _BLACKHOLE_HARVESTING),
+}
+
+
+class Mock(TtnnDevice):
+    gives_numbers = False
+
+    def __init__(self, board: Board) -> None:
+        package = ttnn_directory("mock")
+        home = Path(tempfile.mkdtemp(prefix="tico-mock-"))
+        atexit.register(_remove, home, os.getpid())
+        _lay_out_root(home / "root", package)
+        (home / "cluster.yaml").write_text(_cluster(board))
+        variables = {
+            "TT_METAL_MOCK_CLUSTER_DESC_PATH": str(home / "cluster.yaml"),
+            "TT_METAL_RUNTIME_ROOT": str(home / "root"),
+            "TT_METAL_CACHE": str(home / "cache"),
+            "TT_METAL_LOGS_PATH": str(home / "logs"),
+            "TT_METAL_SIMULATOR": None,
+            "TT_METAL_SLOW_DISPATCH_MODE": None,
+            # Debugging aids that cost time for each kernel, error or call. The inspector also opens a port.
+            "TT_METAL_INSPECTOR": "0",
+            "TT_METAL_DISABLE_XIP_DUMP": "1",
+            "TT_METAL_DISABLE_BACKTRACE": "1",
+        }
+        super().__init__("mock", variables)
+
+
+def open_mock(arch: str | None = None) -> TtnnDevice:
+    """Without `arch`: the mock that this process already has, or else a Wormhole."""
+    device = shared_device("mock", lambda: Mock(BOARDS[arch or "wormhole", 1]))
+    if arch not in (None, device.arch):
+        device.close()
+        raise DeviceError(
+            f"This process has a {device.arch} mock, and ttnn chooses its chip only once. "
+            f"Use arch={arch!r} in another process."
+        )
+    return device
+
+
+def _remove(home: Path, owner: int) -> None:
+    if os.getpid() == owner:  # not in a forked child
+        shutil.rmtree(home, ignore_errors=True)
+
+
+def _cluster(board: Board) -> str:
+    """ttnn's description of a board. Python's notation for these values is also YAML."""
+    chips = list(range(board.chips))
+    links = [[{"chip": 0, "chan": 8 + lane}, {"chip": 1, "chan": lane}] for lane in (0, 1)]
+    description = {
+        "boards": [[{"board_id": board.board_id}, {"board_type": board.name}, {"chips": chips}]],
+        "arch": dict.fromkeys(chips, board.chip),
+        "chips": {chip: [chip, 0, 0, 0] for chip in chips if board.chip != "blackhole"},
+        "chips_with_mmio": [{0: 0}],
+        "ethernet_connections": links if board.chips > 1 else [],
+        "harvesting": {chip: {"noc_translation": "true", **board.harvesting} for chip in chips},
+    }
+    return str(description)
+
+
+def _lay_out_root(root: Path, package: Path) -> None:
+    """ttnn's own runtime files, with the placeholder where ttnn looks for its compiler."""
+    tools = root / "runtime/sfpi/compiler/bin"
+    tools.mkdir(parents=True)
+    for shared in ("runtime/hw", "tt_metal", "ttnn"):
+        (root / shared).symlink_to(package / shared)
+    compiler = tools / "riscv-tt-elf-g++"
+    compiler.write_text(_placeholder(f"{compiler.name} {_firmware_compiler(package)}"))
+    compiler.chmod(0o700)
+
+
+def _firmware_compiler(package: Path) -> str:
+    """The version of the compiler that built the wheel's firmware. ttnn uses that firmware only if ours says the same."""
+    for firmware in package.glob("tt_metal/pre-compiled/*/brisc/brisc.elf"):
+        if found := re.search(rb"GCC: (\(tenstorrent/sfpi[^\0]*)", firmware.read_bytes()):
+            return found[1].decode()
+    raise DeviceError('This ttnn has no prebuilt firmware, which the mock needs. Run `pip install "tt-export[ttnn]"`.')
+
+
+def _placeholder(version: str) -> str:
+    """A shell script that uses only builtins, since it runs ten times for each new kernel."""
+    kernel = "".join(f"\\{byte:03o}" for byte in _empty_kernel())
+    return f"""#!/bin/sh
+for word; do
+    case $previous in -o) output=$word ;; -MF) depends=$word ;; esac
+    previous=$word
+done
+case $1,$output in
+    --version,*) echo {shlex.quote(version)} ;;
+    *.elf) printf '{kernel}' > "$output" ;;
+    *) : > "$output" ;;
+esac
+if [ -n "$depends" ]; then echo "$output:" > "$depends"; fi
+"""
+
+
+def _empty_kernel() -> bytes:
+    """The least that ttnn's loader takes: a 32-bit RISC-V executable that returns, with one idle relocation."""
+    address, header_size, segment_size, section_size = 0x1000, 52, 32, 40
+    names = b"\0.text\0.rela.text\0.symtab\0.strtab\0\0\0"
+    # name: (content, type, flags, address, link, info, alignment, entry size)
+    sections = {
+        b".text": (struct.pack("<I", 0x8067), 1, 6, address, 0, 0, 4, 0),
+        b".rela.text": (struct.pack("<3I", address, 0, 0), 4, 0x40, 0, 3, 1, 4, 12),
+        b".symtab": (bytes(16), 2, 0, 0, 4, 1, 4, 16),
+        b".strtab": (names, 3, 0, 0, 0, 0, 1, 0),
+    }
+    start = header_size + segment_size
+    body, table = b"", bytes(section_size)
+    for name, (content, kind, flags, at, *rest) in sections.items():
+        table += struct.pack("<10I", names.index(name), kind, flags, at, start + len(body), len(content), *rest)
+        body += content
+    identity = struct.pack("<4s3B9x2HI", b"\x7fELF", 1, 1, 1, 2, 243, 1)
+    places = struct.pack("<4I", address, header_size, start + len(body), 0)
+    sizes = struct.pack("<6H", header_size, segment_size, 1, section_size, len(sections) + 1, len(sections))
+    segment = struct.pack("<8I", 1, start, address, address, 4, 4, 5, 4)
+    return identity + places + sizes + segment + body + table

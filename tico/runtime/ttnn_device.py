@@ -1,0 +1,198 @@
+"""The real ttnn as a Device: a card, a simulator or the mock. A process gets only one of the three."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.metadata
+import importlib.util
+import os
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import reduce
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tico.errors import DeviceError, TicoWarning
+from tico.lowering.program import Call
+from tico.lowering.specs import Constant, Memory, Spec, Symbol
+from tico.runtime import ttnn_versions
+from tico.runtime.device import Device, Handle
+
+if TYPE_CHECKING:
+    import torch
+
+# Convolutions and pools keep their index tables in this part of each core's L1.
+L1_SMALL_BYTES = 32 << 10
+_TRACE_BYTES = 64 << 20
+
+_choice = threading.Lock()
+_chosen: TtnnDevice | None = None
+
+
+def ttnn_directory(device: str) -> Path:
+    """Where ttnn is installed, found without importing it."""
+    spec = importlib.util.find_spec("ttnn")
+    if spec is None or spec.origin is None:
+        python = f"{sys.version_info.major}.{sys.version_info.minor}"
+        raise DeviceError(
+            f'device="{device}" needs ttnn, which is not installed. Install it with `pip install "tt-export[ttnn]"` '
+            f"on Linux with Python 3.10 or 3.12, for which it has wheels (this is {python}). "
+            'device="emulator" and device="cpu" work without it.'
+        )
+    return Path(spec.origin).parent
+
+
+def shared_device(name: str, make: Callable[[], TtnnDevice]) -> TtnnDevice:
+    """One more share of the process's device, which `make` describes if there is none yet."""
+    global _chosen
+    with _choice:
+        device = _chosen = _chosen or make()
+    if device.name != name:
+        raise DeviceError(
+            f'This process has used device="{device.name}", and ttnn chooses between its mock and a chip only once. '
+            f'Use device="{name}" in another process.'
+        )
+    device.open()
+    return device
+
+
+@contextmanager
+def _environment(variables: Mapping[str, str | None]) -> Iterator[None]:
+    """ttnn reads these once. Taking them back keeps them from the processes that the user starts."""
+
+    def apply(values: Mapping[str, str | None]) -> None:
+        for key, value in values.items():
+            if value is None:
+                os.environ.pop(key, None)
+            else:
+                os.environ[key] = value
+
+    before = {key: os.environ.get(key) for key in variables}
+    apply(variables)
+    try:
+        yield
+    finally:
+        apply(before)
+
+
+class TtnnDevice(Device):
+    """Open for as long as a session has a share of it. `variables` hold while ttnn starts; None unsets one."""
+
+    def __init__(self, name: str, variables: Mapping[str, str | None], *, can_trace: bool = False) -> None:
+        super().__init__()
+        self.name = name
+        self.can_trace = can_trace
+        self.ttnn: Any = None
+        self.handle: Any = None
+        # ttnn logs to stdout, and its errors reach us as exceptions anyway.
+        self._variables = {"TT_LOGGER_LEVEL": os.environ.get("TT_LOGGER_LEVEL", "off"), **variables}
+        self._shares = 0
+        self._version = ""
+
+    def open(self) -> None:
+        with self.claimed():
+            if self.handle is None:
+                try:
+                    with _environment(self._variables):
+                        self._start()
+                except Exception as error:
+                    reason = str(error).partition("backtrace:")[0].strip()
+                    raise DeviceError(f"ttnn could not open the {self.name} device: {reason}") from error
+            self._shares += 1
+
+    def close(self) -> None:
+        with self.claimed():
+            self._shares -= 1
+            if not self._shares:
+                self._stop()
+
+    def _start(self) -> None:
+        if self.ttnn is None:
+            self._version = self._checked_version()
+            importlib.import_module("loguru").logger.disable("ttnn")
+            self.ttnn = importlib.import_module("ttnn")
+        trace_bytes = _TRACE_BYTES if self.can_trace else 0
+        self.handle = self.ttnn.open_device(device_id=0, l1_small_size=L1_SMALL_BYTES, trace_region_size=trace_bytes)
+        self.arch = self.handle.arch().name.lower().removesuffix("_b0")
+
+    def _stop(self) -> None:
+        handle, self.handle = self.handle, None
+        self.ttnn.close_device(handle)
+
+    @staticmethod
+    def _checked_version() -> str:
+        try:
+            version = importlib.metadata.version("ttnn")
+        except importlib.metadata.PackageNotFoundError:
+            version = "built from source"
+        if version not in ttnn_versions.TESTED:
+            advice = f"`pip install ttnn=={ttnn_versions.CURRENT}` gives the one that is"
+            warnings.warn(f"ttnn {version} is not tested with this release; {advice}.", TicoWarning, stacklevel=2)
+        return version
+
+    def resolve(self, argument: Any) -> Any:
+        """The real object for a constant or a Symbol, inside lists too."""
+        if isinstance(argument, (list, tuple)):
+            return type(argument)(map(self.resolve, argument))
+        if isinstance(argument, Constant):
+            return self._named(argument.value)
+        if not isinstance(argument, Symbol):
+            return argument
+        named = self._named(argument.path)
+        if argument.args is None:
+            return named
+        return named(*self.resolve(argument.args), **{key: self.resolve(item) for key, item in argument.kwargs})
+
+    def _named(self, path: str) -> Any:
+        root, *names = path.split(".")
+        return reduce(getattr, names, self.handle if root == "device" else self.ttnn)
+
+    def bind(self, call: Call) -> tuple[Callable[..., Any], list[Any], dict[str, Any]]:
+        call = ttnn_versions.adapted(call, self._version)
+        kwargs = {keyword: self.resolve(item) for keyword, item in call.kwargs.items()}
+        return self._named(call.function), self.resolve(list(call.args)), kwargs
+
+    def _on_host(self, data: torch.Tensor, spec: Spec) -> Handle:
+        return self.ttnn.from_torch(data, self._named(spec.dtype.value), layout=self._named(spec.layout.value))
+
+    def upload(self, data: torch.Tensor, spec: Spec) -> Handle:
+        tensor = self._on_host(data, spec)
+        if spec.memory is Memory.HOST:
+            return tensor
+        return self.ttnn.to_device(tensor, self.handle, memory_config=self._named(spec.memory.value))
+
+    def write(self, data: torch.Tensor, spec: Spec, target: Handle) -> None:
+        self.ttnn.copy_host_to_device_tensor(self._on_host(data, spec), target)
+
+    def download(self, tensor: Handle) -> torch.Tensor:
+        return self.ttnn.to_torch(tensor)
+
+    def deallocate(self, tensor: Handle) -> None:
+        self.ttnn.deallocate(tensor)
+
+    def capture(self, run: Callable[[], None]) -> Any:
+        trace = self.ttnn.begin_trace_capture(self.handle, cq_id=0)
+        try:
+            try:
+                run()
+            finally:
+                self.ttnn.end_trace_capture(self.handle, trace, cq_id=0)
+        except BaseException:
+            self.release_trace(trace)
+            raise
+        return trace
+
+    def replay(self, trace: Any) -> None:
+        self.ttnn.execute_trace(self.handle, trace, cq_id=0, blocking=True)
+
+    def release_trace(self, trace: Any) -> None:
+        self.ttnn.release_trace(self.handle, trace)
+
+    def synchronize(self) -> None:
+        self.ttnn.synchronize_device(self.handle)
+
+    def launch_count(self) -> int | None:
+        return self.ttnn._ttnn.get_device_operation_id()
