@@ -1,1 +1,5 @@
-"""Graph to Program. Nothing in this package imports ttnn."""
+"""Graph to Program. Nothing in this package imports ttnn. docs/lowering.md describes the stages."""
+
+from tico.lowering.pipeline import lower
+
+__all__ = ["lower"]

@@ -41,7 +41,7 @@ class ProgramBackend(Backend):
         raise NotImplementedError
 
     def prepare(self, graph: Graph) -> ProgramRunner:
-        program = lowering.lower(graph, self.options)
+        program = lowering.lower(graph, self.options, self.model.state)
         self._announce(program)
         with self.device.claimed():
             runner = ProgramRunner(program, self._store, self.options)

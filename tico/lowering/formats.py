@@ -1,0 +1,55 @@
+"""Which number format each value has on the device, and how the matrix engine computes."""
+
+from __future__ import annotations
+
+from tico.ir import Graph, Node, Source, Value, ops
+from tico.lowering.specs import BFLOAT4_B, BFLOAT8_B, BFLOAT16, FLOAT32, INT32, DataType, compute_config
+
+WEIGHT_FORMATS = {"fp32": FLOAT32, "bf16": BFLOAT16, "bfp8": BFLOAT8_B, "bfp4": BFLOAT4_B}
+
+_COMPARISONS = {ops.EQUAL, ops.NOT_EQUAL, ops.LESS, ops.LESS_EQUAL, ops.GREATER, ops.GREATER_EQUAL}
+_NEED_EVERY_DIGIT = {ops.SIN, ops.COS, ops.FLOOR, ops.CEIL, ops.ROUND, ops.TRUNC, *_COMPARISONS}
+
+
+class Formats:
+    """Integers are int32. Floats follow the precision, and so do booleans, as 0 and 1."""
+
+    def __init__(self, graph: Graph, precision: str, arch: str) -> None:
+        self.precision = precision
+        self.float = FLOAT32 if precision == "fp32" else BFLOAT16
+        self.wide = _index_arithmetic(graph)
+        """The float values that are float32 at any precision."""
+        # On Wormhole, HiFi4 with float32 accumulation gives rare large errors.
+        self.compute = compute_config("HiFi4" if arch == "blackhole" else "HiFi3")
+
+    def of(self, value: Value) -> DataType:
+        if value.dtype.is_integer:
+            return INT32
+        return FLOAT32 if value in self.wide else self.float
+
+    def of_weight(self, source: Source) -> DataType:
+        """The format of the matrix in a product that came from `source`."""
+        return WEIGHT_FORMATS[self.precision]
+
+
+def _index_arithmetic(graph: Graph) -> set[Value]:
+    """Floats computed from integers alone, on their way to an index, a comparison or an angle.
+
+    bfloat16 counts only to 256, so position 1001 times a rotary frequency would be off by whole radians.
+    """
+    counted: set[Value] = set()
+    for node in graph.nodes:
+        varying = [x for x in node.inputs if x.data is None]
+        from_integers = node.op is ops.CAST and node.inputs[0].dtype.is_integer
+        from_counted = any(x in counted for x in varying) and all(x in counted or not x.dtype.is_float for x in varying)
+        if from_integers or from_counted:
+            counted.update(value for value in node.outputs if value.dtype.is_float)
+    wide: set[Value] = set()
+    for node in reversed(graph.nodes):
+        if _needs_every_digit(node) or any(value in wide for value in node.outputs):
+            wide.update(x for x in node.inputs if x in counted)
+    return wide
+
+
+def _needs_every_digit(node: Node) -> bool:
+    return node.op in _NEED_EVERY_DIGIT or (node.op is ops.CAST and node.output.dtype.is_integer)

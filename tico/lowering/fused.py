@@ -1,0 +1,65 @@
+"""Operators that exist only between fusion and lowering, because ttnn has one kernel for each.
+
+The CPU has none of them, so the last rule of each writes it in ordinary operators again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from tico.ir import Op, Type, Value, ops
+
+
+def fused(infer: Callable[..., Type | list[Type]]) -> Op:
+    return Op(infer.__name__, infer)
+
+
+def _activated(op: Op) -> Op:
+    def infer(*operands: Value, activation: str, **attrs: Any) -> Type | list[Type]:
+        return op.infer(*operands, **attrs)
+
+    return Op(f"ACTIVATED_{op.name}", infer)
+
+
+ACTIVATED = {op: _activated(op) for op in (ops.FULLY_CONNECTED, ops.CONV_2D, ops.DEPTHWISE_CONV_2D)}
+"""Each with an `activation` out of ACTIVATIONS, which has more than Circle's."""
+
+ACTIVATIONS: dict[str, tuple[Op, dict[str, Any]]] = {
+    "RELU": (ops.RELU, {}),
+    "RELU6": (ops.RELU6, {}),
+    "GELU": (ops.GELU, {"approximate": False}),
+    "GELU_TANH": (ops.GELU, {"approximate": True}),
+    "SILU": (ops.SILU, {}),
+    "SIGMOID": (ops.LOGISTIC, {}),
+    "TANH": (ops.TANH, {}),
+    "HARDSIGMOID": (ops.HARD_SIGMOID, {}),
+}
+"""What a matmul or a convolution can apply to its result, by the name in `ttnn.UnaryOpType`."""
+
+
+@fused
+def SPLIT_HEADS(x: Value, *, heads: int, key_heads: int) -> list[Type]:
+    """From [B, S, (H + 2G) * D], which is Q, K and V side by side, to [B, H, S, D] and twice [B, G, S, D]."""
+    batch, length, width = x.shape
+    size = width // (heads + 2 * key_heads)
+    return [Type((batch, count, length, size), x.dtype) for count in (heads, key_heads, key_heads)]
+
+
+@fused
+def MERGE_HEADS(x: Value) -> Type:
+    """From [B, H, S, D] to [B, S, H * D]."""
+    batch, heads, length, size = x.shape
+    return Type((batch, length, heads * size), x.dtype)
+
+
+@fused
+def RESIDUAL_NORM(x: Value, residual: Value, *vectors: Value, norm: Op, epsilon: float) -> Type:
+    """LAYER_NORM or RMS_NORM of `x + residual`."""
+    return x.type
+
+
+@fused
+def ROTARY(x: Value, cos: Value, sin: Value) -> Type:
+    """`x * cos + rotate_half(x) * sin`, for x [B, H, S, D] and tables [1, 1, S, D]."""
+    return x.type

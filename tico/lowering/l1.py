@@ -1,0 +1,98 @@
+"""Estimates of what sharded tensors and sliding windows take of each core's L1.
+
+ttnn picks the exact shards, so these err on the large side. `benchmarks/windows.py` holds them to the mock.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from tico.lowering.specs import TILE_SIZE, Spec, round_up
+
+BUDGET = 1_000_000
+"""Of a core's 1,360,000 bytes. The rest is for holes between buffers."""
+LARGEST_SHARD = 250_000
+
+GRIDS = {"wormhole": (7, 8), "blackhole": (10, 11)}
+"""Rows and columns of cores on each architecture's smallest chip."""
+
+HEIGHT, BLOCK = "HEIGHT_SHARDED", "BLOCK_SHARDED"
+
+
+def _share(size: int, cores: int) -> int:
+    """What one core gets of an axis. ttnn may leave cores idle so that the shares are even."""
+    tiles = math.ceil(size / TILE_SIZE)
+    even = next(count for count in range(min(cores, tiles), 0, -1) if -tiles % count < math.ceil(tiles / count))
+    return math.ceil(tiles / even) * TILE_SIZE
+
+
+def shard(rows: int, channels: int, scheme: str, arch: str) -> tuple[int, int]:
+    """The rows and channels of a flattened image that one core holds."""
+    down, across = GRIDS[arch]
+    if scheme == HEIGHT:
+        return _share(rows, down * across), round_up(channels)
+    return _share(rows, down), _share(channels, across)
+
+
+def resident_bytes(spec: Spec, arch: str) -> int:
+    """For a tensor whose sharding ttnn picked."""
+    rows, channels = math.prod(spec.shape[:-1]), spec.shape[-1]
+    itemsize = spec.nbytes // math.prod(spec.padded_shape)
+    return itemsize * max(math.prod(shard(rows, channels, scheme, arch)) for scheme in (HEIGHT, BLOCK))
+
+
+@dataclass(frozen=True)
+class Window:
+    """A convolution or a pool, from `image` to `result`, both NHWC."""
+
+    image: tuple[int, ...]
+    result: tuple[int, ...]
+    kernel: tuple[int, ...]
+    stride: tuple[int, ...]
+    dilation: tuple[int, ...]
+    padding: tuple[tuple[int, int], ...]
+    itemsize: int
+    arch: str
+
+    @property
+    def flat_image(self) -> tuple[int, ...]:
+        return (1, 1, math.prod(self.image[:3]), self.image[3])
+
+    @property
+    def scheme(self) -> str:
+        """Rows alone are split while there are enough to keep a third of the cores busy, and few channels."""
+        rows, channels = math.prod(self.result[:3]), max(self.image[3], self.result[3])
+        enough_rows = rows * 3 >= math.prod(GRIDS["wormhole"]) * TILE_SIZE
+        return HEIGHT if channels <= 2 * TILE_SIZE or (enough_rows and channels <= 512) else BLOCK
+
+    def shards(self, scheme: str) -> tuple[tuple[int, int], ...]:
+        return tuple(shard(math.prod(x[:3]), x[3], scheme, self.arch) for x in (self.image, self.result))
+
+    def tensor_bytes(self, scheme: str) -> int:
+        """The input once resharded and once with its halo, and the result."""
+        (rows, channels), (result_rows, result_channels) = self.shards(scheme)
+        halo = 0
+        if self.kernel != (1, 1) or self.stride != (1, 1):
+            height, width = (size + sum(pair) for size, pair in zip(self.image[1:3], self.padding))
+            reach = (self.kernel[0] - 1) * self.dilation[0] + 1
+            lines = math.ceil(result_rows / self.result[2])
+            images = lines // self.result[1] + (self.image[0] > 1)
+            halo = min(lines * self.stride[0] + reach * (1 + images), self.image[0] * height) * width
+            if self.image[0] * self.result[1] == 1:
+                along = result_rows * self.stride[1] + self.kernel[1] * self.dilation[1]
+                halo = (reach - 1) * width + min(along, width)
+        return self.itemsize * ((rows + halo) * channels + result_rows * result_channels)
+
+    def buffer_bytes(self, scheme: str, block_rows: int) -> int:
+        """A convolution's circular buffers, when it computes `block_rows` rows of its result at a time."""
+        (_, channels), (_, result_channels) = self.shards(scheme)
+        depth = channels * (self.kernel[1] if scheme == HEIGHT else math.prod(self.kernel))
+        activations = block_rows * depth * (2 if scheme == HEIGHT else 3)
+        weights = channels * math.prod(self.kernel) * result_channels
+        partial_sums = block_rows * result_channels * 4
+        return self.itemsize * (activations + weights) + partial_sums
+
+    def fits(self, scheme: str, buffers: int) -> bool:
+        largest = self.itemsize * max(map(math.prod, self.shards(scheme)))
+        return largest <= LARGEST_SHARD and self.tensor_bytes(scheme) + buffers + largest <= BUDGET

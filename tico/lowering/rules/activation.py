@@ -1,0 +1,32 @@
+"""The activation that a matmul or a convolution applies to its result."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tico.ir import Builder, Value, ops
+from tico.lowering.calls import require
+from tico.lowering.fused import ACTIVATED, ACTIVATIONS
+from tico.lowering.lowerer import Lowerer
+from tico.lowering.specs import Symbol, unary
+
+_PLAIN = {activated: op for op, activated in ACTIVATED.items()}
+
+
+def fused_activation(activation: str) -> Symbol | None:
+    require(activation == "NONE" or activation in ACTIVATIONS, f"ttnn cannot fuse {activation}")
+    return None if activation == "NONE" else unary(activation)
+
+
+def activate(g: Builder, x: Value, activation: str) -> Value:
+    if activation in ops.ACTIVATIONS:
+        return g.activate(x, activation)
+    op, attrs = ACTIVATIONS[activation]
+    return g.op(op, x, **attrs)
+
+
+def separate_activation(tt: Lowerer, *operands: Value, activation: str, **attrs: Any) -> Value:
+    """The last rule of an operator with an activation."""
+    require(activation != "NONE", "there is no activation to take out")
+    plain = tt.g.op(_PLAIN.get(tt.node.op, tt.node.op), *operands, **attrs)
+    return activate(tt.g, plain, activation)

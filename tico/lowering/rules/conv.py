@@ -1,0 +1,188 @@
+"""Convolutions. A chain of them stays flattened and sharded in L1, and one that is too large is sliced from DRAM."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from tico.ir import Builder, Value, ops
+from tico.lowering import l1
+from tico.lowering.calls import require
+from tico.lowering.fused import ACTIVATED
+from tico.lowering.lowerer import Lowerer, Sizes
+from tico.lowering.program import DeviceTensor
+from tico.lowering.registry import composes, lowers
+from tico.lowering.rules.activation import activate, fused_activation
+from tico.lowering.rules.windows import Padding, image_for, pad_image, taps, window_of
+from tico.lowering.specs import DEVICE, ROW_MAJOR, TILE_SIZE, Memory, Spec, Symbol
+
+DEPTHWISE = (ops.DEPTHWISE_CONV_2D, ACTIVATED[ops.DEPTHWISE_CONV_2D])
+CONVOLUTIONS = (ops.CONV_2D, ACTIVATED[ops.CONV_2D], *DEPTHWISE)
+
+
+def _filters(tt: Lowerer, weight: Value) -> Value:
+    """The weight as [O, KH, KW, C / groups]."""
+    return tt.g.transpose(weight, (3, 1, 2, 0)) if tt.node.op in DEPTHWISE else weight
+
+
+def _kernel(weight: Value) -> tuple[int, ...]:
+    return weight.static_shape[1:3]
+
+
+@lowers(*CONVOLUTIONS, layout=ROW_MAJOR, sharded=True)
+def conv2d(
+    tt: Lowerer, x: Value, weight: Value, bias: Value, *, activation: str, **geometry: Any
+) -> DeviceTensor | Value:
+    require(weight.data is not None and bias.data is not None, "ttnn.conv2d prepares its weights on the host")
+    window = window_of(tt, x, _kernel(weight), **geometry)
+    filters = _filters(tt, weight)
+    groups = x.static_shape[3] // filters.static_shape[3]
+    plan = _plan_in_l1(window)
+    is_sharded = any(not tensor.memory.is_interleaved for tensor in tt.held(x))
+    if groups == 1 and _is_patches(window) and not (plan and is_sharded and window.kernel == (1, 1)):
+        return _linear(tt.g, _patches(tt.g, x, window), filters, bias, activation)
+    require(plan or _fits_in_slices(window), "the convolution's weights do not fit in L1")
+    need, options = plan or (None, {})
+    dtype = tt.format(x)
+
+    def on_host(value: Value, shape: Sizes) -> DeviceTensor:
+        return tt.constant(value, Spec(tuple(shape), dtype, ROW_MAJOR, Memory.HOST))
+
+    oihw = tt.g.transpose(filters, (0, 3, 1, 2))
+    (top, bottom), (left, right) = window.padding
+    return tt.conv2d(
+        input_tensor=image_for(tt, x, window, need),
+        weight_tensor=on_host(oihw, oihw.static_shape),
+        bias_tensor=on_host(bias, (1, 1, 1, window.result[3])),
+        device=DEVICE,
+        in_channels=window.image[3],
+        out_channels=window.result[3],
+        batch_size=window.image[0],
+        input_height=window.image[1],
+        input_width=window.image[2],
+        kernel_size=window.kernel,
+        stride=window.stride,
+        padding=(top, left) if (top, left) == (bottom, right) else (top, bottom, left, right),
+        dilation=window.dilation,
+        groups=groups,
+        conv_config=Symbol("ttnn.Conv2dConfig")(
+            activation=fused_activation(activation),
+            # Otherwise each distinct convolution keeps some of the small L1 region, until that runs out.
+            config_tensors_in_dram=True,
+            enable_kernel_stride_folding=False,
+            **options,
+        ),
+        compute_config=tt.formats.compute,
+        # Without one, ttnn slices an image in DRAM as finely as it must.
+        slice_config=plan and Symbol("ttnn.Conv2dL1FullSliceConfig"),
+    )
+
+
+def _plan_in_l1(window: l1.Window) -> tuple[int, dict[str, Any]] | None:
+    """The bytes needed and the options, with the tallest blocks that fit."""
+    scheme = window.scheme
+    _, (rows, _) = window.shards(scheme)
+    for block_rows in (size for size in (rows, 256, 128, 64, TILE_SIZE) if size <= rows):
+        buffers = window.buffer_bytes(scheme, block_rows)
+        if window.fits(scheme, buffers):
+            options = {"shard_layout": Symbol(f"ttnn.TensorMemoryLayout.{scheme}"), "reshard_if_not_optimal": True}
+            if block_rows < rows:
+                options["act_block_h_override"] = block_rows  # type: ignore[assignment]
+            return window.tensor_bytes(scheme) + buffers, options
+    return None
+
+
+def _fits_in_slices(window: l1.Window) -> bool:
+    return min(window.buffer_bytes(scheme, TILE_SIZE) for scheme in (l1.HEIGHT, l1.BLOCK)) <= 4 * l1.BUDGET
+
+
+def _is_patches(window: l1.Window) -> bool:
+    """Whether the windows lie side by side, which makes the convolution a plain matrix product."""
+    return window.kernel == window.stride and window.dilation == (1, 1) and not any(map(any, window.padding))
+
+
+def _patches(g: Builder, x: Value, window: l1.Window) -> Value:
+    (batch, lines, columns, _), (down, across), channels = window.result, window.kernel, window.image[3]
+    whole = g.slice(x, (0, 0, 0, 0), (batch, lines * down, columns * across, channels))
+    if down > 1:
+        whole = g.transpose(g.reshape(whole, (batch * lines, down, columns, across * channels)), (0, 2, 1, 3))
+    return g.reshape(whole, (batch * lines * columns, down * across * channels))
+
+
+def _linear(g: Builder, rows: Value, filters: Value, bias: Value, activation: str) -> Value:
+    op = ops.FULLY_CONNECTED if activation in ops.ACTIVATIONS else ACTIVATED[ops.FULLY_CONNECTED]
+    return g.op(op, rows, g.reshape(filters, (filters.shape[0], -1)), bias, activation=activation)
+
+
+@lowers(*CONVOLUTIONS)
+def conv_by_matmul(tt: Lowerer, x: Value, weight: Value, bias: Value, *, activation: str, **geometry: Any) -> Value:
+    """For weights that are computed on the device, and whatever else ttnn.conv2d cannot take."""
+    g, window = tt.g, window_of(tt, x, _kernel(weight), **geometry)
+    outputs, count = window.result[3], math.prod(window.kernel)
+    if tt.node.op in DEPTHWISE and outputs == window.image[3]:
+        products = g.mul(taps(g, x, window), g.reshape(weight, (count, 1, outputs)))
+        return activate(g, g.add(g.reduce(ops.SUM, products, [0]), bias), activation)
+    filters = _filters(tt, weight)
+    depth = filters.static_shape[3]
+    groups = window.image[3] // depth
+    if groups == 1 and _is_patches(window):
+        return _linear(g, _patches(g, x, window), filters, bias, activation)
+    grouped = g.transpose(g.reshape(taps(g, x, window), (count, -1, groups, depth)), (2, 1, 0, 3))
+    if groups == 1:
+        return _linear(g, g.reshape(grouped, (-1, count * depth)), filters, bias, activation)
+    matrices = g.reshape(filters, (groups, -1, count * depth))
+    sums = g.matmul(g.reshape(grouped, (groups, -1, count * depth)), matrices, adjoint_rhs=True)
+    return activate(g, g.add(g.reshape(g.transpose(sums, (1, 0, 2)), (-1, outputs)), bias), activation)
+
+
+@composes(ops.TRANSPOSE_CONV)
+def transposed(
+    g: Builder, x: Value, weight: Value, bias: Value, *, stride: Sizes, padding: Padding, activation: str
+) -> Value:
+    """One ordinary convolution computes every phase of the stride as channels, so no zeros are multiplied."""
+    outputs, *kernel, channels = weight.static_shape
+    reach = [math.ceil(size / step) for size, step in zip(kernel, stride)]
+    filters = pad_image(g, weight, tuple((0, n * step - size) for n, step, size in zip(reach, stride, kernel)))
+    filters = g.reshape(filters, (outputs, reach[0], stride[0], reach[1], stride[1], channels))
+    for axis in (1, 3):
+        filters = g.op(ops.REVERSE_V2, filters, axis=axis) if filters.shape[axis] != 1 else filters
+    filters = g.reshape(g.transpose(filters, (2, 4, 0, 1, 3, 5)), (-1, *reach, channels))
+    biases = g.reshape(g.broadcast_to(bias, (math.prod(stride), outputs)), (-1,))
+
+    ends = [
+        (n - 1) * step + size - after for n, step, size, (_, after) in zip(x.static_shape[1:], stride, kernel, padding)
+    ]
+    around = tuple(
+        (n - 1, max(math.ceil(end / step) - size, 0))
+        for n, end, step, size in zip(reach, ends, stride, x.static_shape[1:])
+    )
+    phases = g.op(ops.CONV_2D, x, filters, biases, padding=around, activation=activation)
+    batch, lines, columns, _ = phases.static_shape
+    woven = g.transpose(g.reshape(phases, (batch * lines, columns, stride[0], -1)), (0, 2, 1, 3))
+    full = g.reshape(woven, (batch, lines * stride[0], columns * stride[1], outputs))
+    (top, _), (left, _) = padding
+    return g.slice(full, (0, top, left, 0), (batch, ends[0] - top, ends[1] - left, outputs))
+
+
+@lowers(ops.CONV_3D, sharded=True)
+def conv3d(
+    tt: Lowerer,
+    x: Value,
+    weight: Value,
+    bias: Value,
+    *,
+    stride: Sizes,
+    dilation: Sizes,
+    padding: Padding,
+    activation: str,
+) -> Value:
+    """The frames that a window covers go side by side as channels, and the result's frames are the batch."""
+    g, frames = tt.g, tt.result.static_shape[1]
+    batch, _, height, width, channels = x.static_shape
+    depth, *kernel, _, outputs = weight.static_shape
+    padded = g.pad(g.reshape(x, (batch, -1, height * width, channels)), ((0, 0), padding[0], (0, 0), (0, 0)))
+    stacked = g.concat([g.narrow(padded, 1, tap * dilation[0], frames, stride[0]) for tap in range(depth)], 3)
+    images = g.reshape(stacked, (batch * frames, height, width, depth * channels))
+    filters = g.reshape(g.transpose(weight, (4, 1, 2, 0, 3)), (outputs, *kernel, depth * channels))
+    geometry = {"stride": stride[1:], "dilation": dilation[1:], "padding": padding[1:]}
+    return g.op(ops.CONV_2D, images, filters, bias, activation=activation, **geometry)
