@@ -1,3 +1,5 @@
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 
@@ -36,12 +38,17 @@ def each(table):
             yield from ((name, dtype) for dtype in (BFLOAT16, FLOAT32, INT32) if dtype in dtypes)
 
 
+def with_number(function, a, number):
+    return function(a, torch.tensor(number))
+
+
 def binary_rows(name, dtype):
     a, b = operand(name, dtype), operand(name, dtype, SHAPE[-1:])
     scalar = 1.5 if dtype.is_float else 3
     options = {"rounding_mode": "floor"} if (name, dtype) == ("divide", INT32) else {}
     yield row(name, a, b, **options)
-    yield row(name, a, scalar, **options)
+    reference = partial(with_number, getattr(torch, name)) if name.startswith("logical") else None
+    yield row(name, a, scalar, reference=reference, **options)
 
 
 FUSED = {
@@ -116,7 +123,6 @@ ROWS = [
     ),
     row("where", MASK, INTEGER, INTEGER, reference=where_reference),
     row("where", MASK, INTEGER, 7, reference=where_reference),
-    row("where", MASK, 3, 7, reference=where_reference),
     row("where", T((2, 1, 40), low=0, high=0), T(SHAPE), T((5, 1)), reference=where_reference),
     row("where", T(SHAPE, FLOAT32), 0.5, T(SHAPE, FLOAT32), reference=where_reference),
     row("where", T(SHAPE), 0.5, -1.0, reference=where_reference),

@@ -73,7 +73,7 @@ ROWS = [
     *(
         row("gather", T(shape, dtype), dim, index(picked, shape[dim]), reference=torch.gather)
         for dtype in (BFLOAT16, FLOAT32, INT32)
-        for shape, dim, picked in [((3, 40), 1, (3, 5)), ((6, 2, 7), 0, (4, 2, 7)), ((9,), 0, (20,))]
+        for shape, dim, picked in [((3, 40), 1, (3, 5)), ((6, 2, 7), 0, (4, 2, 7)), ((1, 9), 1, (1, 20))]
     ),
     *(
         row(

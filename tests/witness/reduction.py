@@ -1,10 +1,7 @@
-import torch
-
 from tests.witness.rows import T, row
 from tico.lowering.specs import BFLOAT16, FLOAT32, INT32, ROW_MAJOR, compute_config
 
 SHAPE = (3, 5, 40)
-REFERENCES = {"max": torch.amax, "min": torch.amin}
 
 
 def reduction_rows(name, dtype):
@@ -15,6 +12,14 @@ def reduction_rows(name, dtype):
 
 
 ROWS = [
+    *(
+        row(name, T(SHAPE, INT32, low=-(2**25), high=2**25), dim=dim)
+        for name in ("sum", "max", "min")
+        for dim in (0, 2)
+    ),
+    row("prod", T((3, 5), FLOAT32, low=0.5), dim=-1),
+    row("sort", T(SHAPE, FLOAT32), dim=1),
+    row("topk", T(SHAPE, FLOAT32, distinct=True), k=3, dim=-1, largest=True),
     *(
         made
         for name in ("sum", "mean", "max", "min")

@@ -106,7 +106,7 @@ def _lay_out_root(root: Path, package: Path) -> None:
 
 
 def _firmware_compiler(package: Path) -> str:
-    """The version of the compiler that built the wheel's firmware. ttnn uses that firmware only if ours says the same."""
+    """Which compiler built the wheel's firmware. ttnn uses that firmware only if ours claims to be the same."""
     for firmware in package.glob("tt_metal/pre-compiled/*/brisc/brisc.elf"):
         if found := re.search(rb"GCC: (\(tenstorrent/sfpi[^\0]*)", firmware.read_bytes()):
             return found[1].decode()

@@ -20,9 +20,9 @@ UNARY: dict[tuple[DataType, ...], str] = {
     FLOATS: """
         acos acosh asin asinh atan atanh ceil cos cosh elu erf erfc exp exp2 expm1 floor gelu
         hardsigmoid hardswish hardtanh isfinite isinf isnan leaky_relu log log10 log1p log2 mish
-        reciprocal relu6 round rsqrt sigmoid silu sin sinh softplus sqrt tan tanh trunc
+        reciprocal relu6 round rsqrt sigmoid sign silu sin sinh softplus sqrt tan tanh trunc
     """,
-    NUMBERS: "abs clamp eqz gez gtz lez logical_not ltz neg nez relu sign square",
+    NUMBERS: "abs clamp eqz gez gtz lez logical_not ltz neg nez relu square",
     INTEGERS: "bitwise_not",
 }
 
@@ -61,6 +61,7 @@ ACTIVATIONS = frozenset(
     ]
 )
 
+_PLAIN_BINARY = ("fmod", "pow", "remainder", *BINARY[INTEGERS].split())
 _BROADCAST_RANK = 4  # some versions of ttnn go further, and some are silently wrong there
 
 
@@ -102,7 +103,7 @@ def _declare_unary(name: str, dtypes: Sequence[DataType]) -> None:
 
 
 def _declare_binary(name: str, dtypes: Sequence[DataType]) -> None:
-    @declares(f"ttnn.{name}", elementwise=True, out="output_tensor")
+    @declares(f"ttnn.{name}", elementwise=True, out=None if name == "fmod" else "output_tensor")
     def binary(
         a: Spec,
         b: Spec | float,
@@ -119,7 +120,10 @@ def _declare_binary(name: str, dtypes: Sequence[DataType]) -> None:
         _require_scalars_fit(a, b)
         if isinstance(b, Spec):
             require(a.dtype.is_float == b.dtype.is_float, "cannot mix integers and floats")
+            require(a.dtype is b.dtype or name not in _PLAIN_BINARY, "needs operands of one dtype")
+        require(dtype is None or name not in _PLAIN_BINARY, "takes no dtype")
         for activation in (*activations, *input_tensor_a_activations, *input_tensor_b_activations):
+            require(name not in _PLAIN_BINARY, "fuses no activation")
             require(a.dtype.is_float, "fuses activations only on floats")
             require_activation(activation)
         if name == "divide":
@@ -141,6 +145,8 @@ def where(condition: Spec, if_true: Spec | float, if_false: Spec | float) -> Spe
     dtypes = {x.dtype for x in (condition, if_true, if_false) if isinstance(x, Spec)}
     require(len(dtypes) == 1, "needs the condition and both values in one dtype")
     _require_scalars_fit(condition, if_true, if_false)
+    has_tensor = isinstance(if_true, Spec) or isinstance(if_false, Spec)
+    require(has_tensor or condition.dtype.is_float, "makes floats of two integer scalars")
     return broadcast(condition, if_true, if_false)
 
 

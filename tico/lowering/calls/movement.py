@@ -180,6 +180,7 @@ def _require_index(x: Spec, dim: int, index: Spec) -> None:
 def gather(x: Spec, dim: int, index: Spec) -> Spec:
     """As torch.gather."""
     _require_index(x, dim, index)
+    require(x.rank > 1, "needs rank 2 or more")
     require_tiles(x, index)
     require_dtype(_PLAIN, x)
     require(index.dtype is UINT32, "needs a uint32 index")

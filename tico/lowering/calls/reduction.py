@@ -14,7 +14,7 @@ from tico.lowering.calls.table import (
     require_tiles,
     resized,
 )
-from tico.lowering.specs import BFLOAT16, FLOAT32, INT32, UINT16, UINT32, Spec, Symbol
+from tico.lowering.specs import BFLOAT16, FLOAT32, INT32, UINT16, UINT32, DataType, Spec, Symbol, round_up
 
 Dims = int | Sequence[int]
 
@@ -30,22 +30,29 @@ def _has_nothing_to_reduce(x: Spec, dim: Dims, *args: object, **kwargs: object) 
     return tuple(_reduced_shape(x, dim, True)) == x.shape
 
 
-def reduce(x: Spec, dim: Dims, keepdim: bool = False, *, compute_kernel_config: Symbol | None = None) -> Spec:
+def _reduced(x: Spec, dim: Dims, keepdim: bool, dtypes: Sequence[DataType]) -> Spec:
     require_tiles(x)
-    require_dtype((BFLOAT16, FLOAT32), x)
+    require_dtype(dtypes, x)
     require_interleaved(x)
     return x.like(shape=_reduced_shape(x, dim, keepdim))
 
 
-for _name in ("sum", "mean", "max", "min"):
-    declares(f"ttnn.{_name}", view=_has_nothing_to_reduce, spoils_fill=True)(reduce)
+@declares("ttnn.sum", view=_has_nothing_to_reduce, spoils_fill=True)
+@declares("ttnn.max", view=_has_nothing_to_reduce, spoils_fill=True)
+@declares("ttnn.min", view=_has_nothing_to_reduce, spoils_fill=True)
+def reduce(x: Spec, dim: Dims, keepdim: bool = False, *, compute_kernel_config: Symbol | None = None) -> Spec:
+    return _reduced(x, dim, keepdim, (BFLOAT16, FLOAT32, INT32))
+
+
+@declares("ttnn.mean", view=_has_nothing_to_reduce, spoils_fill=True)
+def mean(x: Spec, dim: Dims, keepdim: bool = False, *, compute_kernel_config: Symbol | None = None) -> Spec:
+    return _reduced(x, dim, keepdim, (BFLOAT16, FLOAT32))
 
 
 @declares("ttnn.prod", view=_has_nothing_to_reduce, spoils_fill=True)
 def prod(x: Spec, dim: int, keepdim: bool = False) -> Spec:
-    require_dtype((BFLOAT16,), x)
     require(x.rank <= 4, "takes rank 4 at most")
-    return reduce(x, dim, keepdim)
+    return _reduced(x, dim, keepdim, (BFLOAT16, FLOAT32))
 
 
 @declares("ttnn.argmax")
@@ -64,6 +71,7 @@ def scan(x: Spec, dim: int) -> Spec:
     require_tiles(x)
     require_dtype((BFLOAT16, FLOAT32, INT32), x)
     require_interleaved(x)
+    require(x.rank <= 5, "takes rank 5 at most")
     axis_of(x, dim)
     return x.like()
 
@@ -72,10 +80,12 @@ def scan(x: Spec, dim: int) -> Spec:
 def sort(x: Spec, dim: int = -1, descending: bool = False) -> tuple[Spec, ...]:
     """Values and their indices. Equal values come in no promised order."""
     require_tiles(x)
-    require_dtype((BFLOAT16,), x)
+    require_dtype((BFLOAT16, FLOAT32), x)
     require_interleaved(x)
-    require(1 < x.shape[axis_of(x, dim)] < 2**15, "sorts between 2 and 32767 elements")
-    return x.like(), x.like(dtype=UINT16)
+    size = x.shape[axis_of(x, dim)]
+    require(size > 1, "needs at least two elements to sort")
+    is_short = x.dtype is BFLOAT16 and round_up(size) < 2**16
+    return x.like(), x.like(dtype=UINT16 if is_short else UINT32)
 
 
 @declares("ttnn.topk", spoils_fill=True)
