@@ -1,7 +1,11 @@
+import torch
+
 from tests.witness.rows import T, row
 from tico.lowering.specs import BFLOAT16, FLOAT32, INT32, ROW_MAJOR, compute_config
 
 SHAPE = (3, 5, 40)
+LARGE = T(SHAPE, INT32, low=-(2**25), high=2**25)
+EXACT = {"sum": torch.sum, "max": torch.amax, "min": torch.amin}
 
 
 def reduction_rows(name, dtype):
@@ -12,11 +16,8 @@ def reduction_rows(name, dtype):
 
 
 ROWS = [
-    *(
-        row(name, T(SHAPE, INT32, low=-(2**25), high=2**25), dim=dim)
-        for name in ("sum", "max", "min")
-        for dim in (0, 2)
-    ),
+    # The golden functions go through float32, but the kernels reduce integers as integers.
+    *(row(name, LARGE, dim=dim, reference=exact) for name, exact in EXACT.items() for dim in (0, 2)),
     row("prod", T((3, 5), FLOAT32, low=0.5), dim=-1),
     row("sort", T(SHAPE, FLOAT32), dim=1),
     row("topk", T(SHAPE, FLOAT32, distinct=True), k=3, dim=-1, largest=True),
