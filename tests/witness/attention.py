@@ -12,7 +12,16 @@ def attended(q, k, v, attn_mask=None, is_causal=True, scale=None, **_):
     return F.scaled_dot_product_attention(q, k, v, attn_mask, is_causal=is_causal, scale=scale)
 
 
+def rotated(x, cos, sin, **_):
+    real, imaginary = x.chunk(2, -1)
+    return x * cos + F.pad(-imaginary, (0, real.shape[-1])) * sin + F.pad(real, (real.shape[-1], 0)) * sin
+
+
 ROWS = [
+    *(
+        row("rotary_embedding_hf", T((1, 3, 50, n)), T((1, 1, 50, n)), T((1, 1, 50, n)), reference=rotated, **CONFIG)
+        for n in (32, 64)
+    ),
     row("scaled_dot_product_attention", Q, KV, KV, is_causal=True, reference=attended, **CONFIG),
     row(
         "scaled_dot_product_attention",

@@ -39,6 +39,12 @@ ACTIVATIONS: dict[str, tuple[Op, dict[str, Any]]] = {
 
 
 @fused
+def HEADS(x: Value, *, start: int, shape: tuple[int, ...]) -> Type:
+    """H * D columns of `x`, which has B * S rows, from `start` on, as `shape`, which is [B, H, S, D]."""
+    return Type(shape, x.dtype)
+
+
+@fused
 def SPLIT_HEADS(x: Value, *, heads: int, key_heads: int) -> list[Type]:
     """From [B, S, (H + 2G) * D], which is Q, K and V side by side, to [B, H, S, D] and twice [B, G, S, D]."""
     batch, length, width = x.shape
@@ -61,5 +67,5 @@ def RESIDUAL_NORM(x: Value, residual: Value, *vectors: Value, norm: Op, epsilon:
 
 @fused
 def ROTARY(x: Value, cos: Value, sin: Value) -> Type:
-    """`x * cos + rotate_half(x) * sin`, for x [B, H, S, D] and tables [1, 1, S, D]."""
+    """`x * cos + rotate_half(x) * sin`, for x [B, H, S, D] and tables that broadcast to it."""
     return x.type

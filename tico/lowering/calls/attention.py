@@ -71,3 +71,15 @@ def concatenate_heads(x: Spec) -> Spec:
     batch, heads, sequence, size = x.shape
     _require_head_size(size)
     return x.like(shape=(batch, sequence, heads * size))
+
+
+@declares("ttnn.experimental.rotary_embedding_hf")
+def rotary_embedding_hf(x: Spec, cos: Spec, sin: Spec, *, compute_kernel_config: Symbol | None = None) -> Spec:
+    """`x * cos + rotate_half(x) * sin`, for x [1, heads, sequence, size]."""
+    require_tiles(x, cos, sin)
+    require_dtype((BFLOAT16,), x, cos, sin)
+    require_interleaved(x, cos, sin)
+    require(x.rank == 4 and x.shape[0] == 1, "takes one sequence")
+    require(cos.shape == sin.shape == (1, 1, *x.shape[2:]), "needs tables with one row for each position")
+    require(x.shape[3] == TILE_SIZE or x.shape[3] % (2 * TILE_SIZE) == 0, "needs heads of 32 or a multiple of 64")
+    return x.like()

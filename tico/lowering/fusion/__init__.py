@@ -1,8 +1,47 @@
-"""Graph rewrites that turn several operators into what ttnn runs in one launch."""
+"""Graph rewrites that turn several operators into what ttnn runs in one launch.
+
+`PATTERNS` give ordinary operators, and their files need nothing but tico.ir. The rest give those of
+`tico.lowering.fused`. Each stage runs until nothing matches, and the next builds on what it found.
+"""
 
 from tico.ir import Graph, rewrite
 from tico.lowering.constants import fold_lazily
+from tico.lowering.fusion.activation import fuse_activation
+from tico.lowering.fusion.attention import fuse_attention
+from tico.lowering.fusion.attention_operands import absorb_scale, drop_known_mask, group_queries
+from tico.lowering.fusion.gelu import fuse_gelu
+from tico.lowering.fusion.head_padding import cancel_unpad, pad_heads, pad_in_weights, unpad_in_weights
+from tico.lowering.fusion.heads import find_heads, merge_heads
+from tico.lowering.fusion.linear import fuse_into_weights, matmul_to_linear
+from tico.lowering.fusion.qkv import fuse_qkv
+from tico.lowering.fusion.query_scale import scale_query_weights
+from tico.lowering.fusion.residual import fuse_residual
+from tico.lowering.fusion.rms_norm import fuse_norm_weight, fuse_rms_norm, narrow_rms_norm
+from tico.lowering.fusion.rotary import fuse_rotary
+from tico.lowering.fusion.silu import fuse_silu
+
+PATTERNS = [
+    fuse_gelu,
+    fuse_silu,
+    fuse_rms_norm,
+    narrow_rms_norm,
+    fuse_norm_weight,
+    fuse_attention,
+    absorb_scale,
+    group_queries,
+    drop_known_mask,
+    matmul_to_linear,
+]
+_FOR_ATTENTION_KERNEL = [pad_heads, cancel_unpad, pad_in_weights, unpad_in_weights, scale_query_weights]
 
 
 def fuse(graph: Graph, precision: str) -> None:
-    rewrite(graph, [fold_lazily])
+    """Change `graph`, which has concrete shapes, in place."""
+    stages = [
+        PATTERNS,
+        [fuse_into_weights, fuse_rotary],
+        [find_heads, *([] if precision == "fp32" else _FOR_ATTENTION_KERNEL)],
+        [fuse_qkv, merge_heads, fuse_activation, fuse_residual],
+    ]
+    for stage in stages:
+        rewrite(graph, [fold_lazily, *stage])

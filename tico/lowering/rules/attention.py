@@ -2,27 +2,31 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from tico.ir import Builder, Value, ops
+from tico.lowering import l1
 from tico.lowering.calls import require
-from tico.lowering.fused import MERGE_HEADS, ROTARY, SPLIT_HEADS
+from tico.lowering.fused import HEADS, MERGE_HEADS, ROTARY, SPLIT_HEADS
 from tico.lowering.lowerer import Lowerer
 from tico.lowering.program import DeviceTensor
 from tico.lowering.registry import composes, lowers
-from tico.lowering.specs import BFLOAT16, TILE
+from tico.lowering.specs import BFLOAT16, TILE, TILE_SIZE, Symbol, round_up
 
 HEADS_FIRST = (0, 2, 1, 3)
 
 # ttnn divides the mask by the scale and subtracts each block's maximum, so -inf and float32's lowest would both end
 # as NaN. This is far enough from those, and from any score.
 _LOWEST_MASK = -(2.0**100)
+_LARGEST_HEAD = 1024
+_CHUNK_ELEMENTS = 256 * 64
 
 
 class _Mask(NamedTuple):
     finite: Value
     open_rows: Value | None
-    """1 for a query that may see some key, and otherwise 0. None if all may."""
+    """True for a query that may see some key. None if all may."""
 
 
 @lowers(ops.ATTENTION, layout=TILE)
@@ -30,7 +34,8 @@ def attention(
     tt: Lowerer, q: Value, k: Value, v: Value, mask: Value | None = None, *, scale: float, causal: bool
 ) -> DeviceTensor:
     require(tt.format(q) is BFLOAT16, "ttnn's attention has no float32")
-    require(scale > 0, "ttnn's attention needs a positive scale")
+    require(2**-20 < scale, "ttnn's attention needs a positive scale")
+    require(q.static_shape[3] <= _LARGEST_HEAD, "the heads do not fit in L1")
     queries, keys = q.static_shape[2], k.static_shape[2]
     if causal and queries != keys:
         causal, mask = False, _causal_mask(tt.g, queries, keys, q)
@@ -42,23 +47,59 @@ def attention(
         attn_mask=ready and ready.finite,
         is_causal=causal,
         scale=scale,
+        program_config=_chunks(q.static_shape, keys, math.prod(l1.GRIDS[tt.arch])),
         compute_kernel_config=tt.formats.compute,
     )
     return tt.multiply(heads, ready.open_rows) if ready and ready.open_rows else heads
 
 
+def _chunks(shape: tuple[int, ...], keys: int, cores: int) -> Symbol:
+    """The largest chunks that fit and give every core work. ttnn's default is one tile, with an approximate exp."""
+    batch, heads, queries, size = shape
+
+    def chunk(length: int, most: int) -> int:
+        most = min(most, _CHUNK_ELEMENTS // size)
+        return next((n for n in (256, 128, 64) if n <= most and round_up(length) % n == 0), TILE_SIZE)
+
+    return Symbol("ttnn.SDPAProgramConfig")(
+        compute_with_storage_grid_size=Symbol("device.compute_with_storage_grid_size")(),
+        q_chunk_size=chunk(queries, min(128, batch * heads * queries // cores)),
+        k_chunk_size=chunk(keys, keys),
+        exp_approx_mode=False,
+    )
+
+
 def _causal_mask(g: Builder, queries: int, keys: int, like: Value) -> Value:
     hidden = g.less(g.unsqueeze(g.iota(queries), 1), g.iota(keys))
-    return g.at_rank(g.select(hidden, g.constant(float("-inf"), like.dtype), 0), 4)
+    return g.at_rank(g.select(hidden, g.constant(-math.inf, like.dtype), 0), 4)
 
 
 def _prepare_mask(g: Builder, mask: Value, queries: int, keys: int) -> _Mask:
     """ttnn gives no zeros for a row that is all -inf, so such rows are found once and cleared in every layer."""
-    largest = g.reduce(ops.REDUCE_MAX, mask, [3], keep_dims=True)
-    is_open = g.greater(largest, float("-inf"))
-    all_open = is_open.data is not None and bool(is_open.data.array().all())
-    finite = g.binary(ops.MAXIMUM, g.widen(mask), _LOWEST_MASK)
-    return _Mask(g.broadcast_to(finite, (*mask.shape[:2], queries, keys)), None if all_open else is_open)
+    choice = mask.made_by(ops.SELECT_V2)
+    numbers = [x.scalar for x in choice.inputs[1:]] if choice else [None]
+    if choice and None not in numbers and min(numbers) < max(numbers):
+        # A boolean mask, as most are.
+        finite = g.select(g.at_rank(choice.inputs[0], 4), *(_finite(g, x) for x in choice.inputs[1:]))
+        can_close = min(numbers) == -math.inf
+    else:
+        finite, can_close = _finite(g, mask), True
+    is_open = g.greater(g.reduce(ops.REDUCE_MAX, finite, [3], keep_dims=True), 1.5 * _LOWEST_MASK)
+    if is_open.data is not None:
+        can_close = not is_open.data.array().all()
+    return _Mask(g.broadcast_to(finite, (*mask.shape[:2], queries, keys)), is_open if can_close else None)
+
+
+def _finite(g: Builder, mask: Value) -> Value:
+    """-inf stays below the lowest finite number, as a row that has both attends to the latter."""
+    wide = g.widen(mask)
+    return g.select(g.equal(wide, -math.inf), 2 * _LOWEST_MASK, g.binary(ops.MAXIMUM, wide, _LOWEST_MASK))
+
+
+@composes(HEADS)
+def cut_heads(g: Builder, x: Value, *, start: int, shape: tuple[int, ...]) -> Value:
+    batch, heads, length, size = shape
+    return g.transpose(g.reshape(g.narrow(x, -1, start, heads * size), (batch, length, heads, size)), HEADS_FIRST)
 
 
 @lowers(SPLIT_HEADS, layout=TILE)
@@ -82,6 +123,14 @@ def merge_heads(tt: Lowerer, x: Value) -> DeviceTensor:
 @composes(MERGE_HEADS)
 def transpose_heads(g: Builder, x: Value) -> Value:
     return g.transpose(x, HEADS_FIRST)
+
+
+@lowers(ROTARY, layout=TILE)
+def rotary(tt: Lowerer, x: Value, cos: Value, sin: Value) -> DeviceTensor:
+    """All sequences have the same positions, so the batch counts as more heads."""
+    batch, heads, length, size = x.static_shape
+    rotated = tt.tiles(x, shape=(1, batch * heads, length, size))
+    return tt.rotary_embedding_hf(rotated, cos, sin, compute_kernel_config=tt.formats.compute)
 
 
 @composes(ROTARY)

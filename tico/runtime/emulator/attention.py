@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -36,3 +37,9 @@ def split_query_key_value_and_split_heads(
 @emulates("ttnn.transformer.concatenate_heads")
 def concatenate_heads(x: Tensor) -> Tensor:
     return x.transpose(1, 2).flatten(2)
+
+
+@emulates("ttnn.experimental.rotary_embedding_hf")
+def rotary_embedding_hf(x: Tensor, cos: Tensor, sin: Tensor, **configs: Any) -> Tensor:
+    first, second = x.chunk(2, -1)
+    return x * cos + torch.cat([-second, first], -1) * sin

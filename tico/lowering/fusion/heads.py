@@ -1,0 +1,73 @@
+"""The cutting of a projection into attention heads, and their merging afterwards."""
+
+from __future__ import annotations
+
+from tico.ir import Builder, Node, Value, ops, rewrites
+from tico.lowering.fused import HEADS, MERGE_HEADS, ROTARY
+from tico.lowering.fusion.views import REARRANGEMENTS, heads_side_by_side, view_of
+
+# What models do to heads between the projection and the attention.
+_ON_THE_WAY = (ROTARY, ops.RMS_NORM, ops.LAYER_NORM, ops.CONCATENATION, ops.DYNAMIC_UPDATE_SLICE, ops.PAD)
+
+
+@rewrites(*REARRANGEMENTS)
+def find_heads(g: Builder, node: Node) -> Value | None:
+    """Name the cut, however it is spelled.
+
+    Before: k = y[..., 64:128].reshape(B, S, 2, 32).transpose(1, 2)
+    After:  k = heads(y, start=64, shape=[B, 2, S, 32])
+    """
+    x = node.output
+    if x.rank != 4 or x.numel == 0 or not _feeds_attention(x, 3):
+        return None
+    view, (batch, heads, length, size) = view_of(x), x.static_shape
+    width = view.base.static_shape[-1] if view.base.rank else 0
+    is_columns = view.base.numel == batch * length * width and view.offset + heads * size <= width
+    if is_columns and view.walks([(batch, length * width), (heads, size), (length, width), (size, 1)]):
+        return g.op(HEADS, view.base, start=view.offset, shape=x.shape)
+    return None
+
+
+def _feeds_attention(x: Value, steps: int) -> bool:
+    if any(reader.op is ops.ATTENTION and x in reader.inputs[:3] for reader in x.uses):
+        return True
+    return steps > 0 and any(r.op in _ON_THE_WAY and _feeds_attention(r.output, steps - 1) for r in x.uses)
+
+
+@rewrites(ops.TRANSPOSE, ops.RESHAPE)
+def merge_heads(g: Builder, node: Node) -> Value | None:
+    """Put the heads side by side in one launch.
+
+    Before: y = attention(q, k, v).transpose(1, 2).reshape(B, S, H * D)
+    After:  y = merge_heads(attention(q, k, v))
+    """
+    view = view_of(node.output)
+    if not view.base.made_by(ops.ATTENTION):
+        return None
+    shape = view.base.static_shape
+    # With one query no element moves, but each head's row still has a tile of its own.
+    is_whole_row = node.op is ops.TRANSPOSE or node.output.shape[-1:] == (shape[1] * shape[3],)
+    if shape[1] > 1 and is_whole_row and view.walks(heads_side_by_side(shape, shape[3])):
+        return g.reshape(g.op(MERGE_HEADS, view.base), node.output.shape)
+    return None
+
+
+def projection_of(g: Builder, heads: Node) -> tuple[Node, Value, Value] | None:
+    """The linear layer that HEADS cuts, and its rows of the weight and the bias, if those are constant."""
+    layer = heads.inputs[0].made_by(ops.FULLY_CONNECTED)
+    if layer is None or layer.attrs["activation"] != "NONE" or any(x.data is None for x in layer.inputs[1:]):
+        return None
+    if any(reader.op is not HEADS for reader in layer.output.uses):
+        return None
+    _, weight, *bias = layer.inputs
+    start, count = heads.attrs["start"], heads.output.shape[1] * heads.output.shape[3]
+    rows = g.narrow(bias[0], 0, start, count) if bias else g.full((count,), 0, weight.dtype)
+    return layer, g.narrow(weight, 0, start, count), rows
+
+
+def project(g: Builder, layer: Node, weight: Value, bias: Value, has_bias: bool) -> Value:
+    """`layer` with another weight, still under its own source line."""
+    source, g.source = g.source, layer.source
+    result = g.again(layer, layer.inputs[0], weight, *[bias] * has_bias)
+    g.source = source
+    return result

@@ -1,0 +1,26 @@
+"""The scale of masked attention, moved into the weights."""
+
+from __future__ import annotations
+
+from tico.ir import Builder, Node, Value, ops, rewrites
+from tico.lowering.fused import HEADS, ROTARY
+from tico.lowering.fusion.heads import project, projection_of
+
+
+@rewrites(ops.ATTENTION)
+def scale_query_weights(g: Builder, node: Node) -> Value | None:
+    """At any scale but 1, ttnn spends a launch in every layer on dividing the mask by it.
+
+    Before: y = attention(heads(linear(x, w)), k, v, mask, scale=s)
+    After:  y = attention(heads(linear(x, w * s)), k, v, mask, scale=1)
+    """
+    q, *others = node.inputs
+    scale = node.attrs["scale"]
+    rotary = q.made_by(ROTARY, alone=True)
+    heads = (rotary.inputs[0] if rotary else q).made_by(HEADS, alone=True)
+    if len(others) < 3 or scale == 1 or heads is None or q in others or not (projection := projection_of(g, heads)):
+        return None
+    layer, *constants = projection
+    weight, bias = (g.cast(g.mul(g.widen(x), scale), x.dtype) for x in constants)
+    q = g.again(heads, project(g, layer, weight, bias, len(layer.inputs) == 3), start=0)
+    return g.again(node, g.again(rotary, q, *rotary.inputs[1:]) if rotary else q, *others, scale=1.0)

@@ -1,0 +1,68 @@
+"""A chain of reshapes, transposes and slices as one strided view, so that a pattern need not know its spelling."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from tico.ir import Node, Value, ops
+
+REARRANGEMENTS = (ops.RESHAPE, ops.TRANSPOSE, ops.SLICE)
+_LONGEST_CHAIN = 12
+
+Axes = list[tuple[int, int]]
+"""The size and the stride of each axis."""
+
+
+class View(NamedTuple):
+    base: Value
+    offset: int
+    axes: Axes
+
+    def walks(self, axes: Axes) -> bool:
+        """Whether it visits the elements of `base` in the order that `axes` do."""
+        return _runs(self.axes) == _runs(axes)
+
+
+def view_of(x: Value, steps: int = _LONGEST_CHAIN) -> View:
+    """`x` in terms of the earliest value that strides can reach."""
+    node = x.made_by(*REARRANGEMENTS) if steps and x.numel != 0 else None
+    view = node and _apply(node, view_of(node.inputs[0], steps - 1))
+    shape = x.static_shape
+    return view or View(x, 0, [(size, math.prod(shape[axis + 1 :])) for axis, size in enumerate(shape)])
+
+
+def _apply(node: Node, view: View) -> View | None:
+    if node.op is ops.TRANSPOSE:
+        return view._replace(axes=[view.axes[axis] for axis in node.attrs["perm"]])
+    if node.op is ops.SLICE:
+        strides = [stride for _, stride in view.axes]
+        offset = view.offset + sum(begin * stride for begin, stride in zip(node.attrs["begin"], strides))
+        steps = [stride * step for stride, step in zip(strides, node.attrs["step"])]
+        return View(view.base, offset, list(zip(node.attrs["size"], steps)))
+    runs, axes = _runs(view.axes), []
+    for size in reversed(node.output.static_shape):
+        length, stride = runs.pop() if size > 1 else (1, 0)
+        if length % size:
+            return None
+        if length > size:
+            runs.append((length // size, stride * size))
+        axes.append((size, stride))
+    return view._replace(axes=axes[::-1])
+
+
+def _runs(axes: Axes) -> Axes:
+    """Without axes of one element, and with neighbours merged where one continues the other."""
+    runs: Axes = []
+    for size, stride in axes:
+        if size > 1 and runs and runs[-1][1] == size * stride:
+            runs[-1] = (runs[-1][0] * size, stride)
+        elif size > 1:
+            runs.append((size, stride))
+    return runs
+
+
+def heads_side_by_side(shape: tuple[int, ...], size: int) -> Axes:
+    """The first `size` elements of each head of [B, H, S, D], in the order [B, S, H, size]."""
+    batch, heads, length, width = shape
+    return [(batch, heads * length * width), (length, width), (heads, length * width), (size, 1)]
