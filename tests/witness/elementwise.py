@@ -129,4 +129,5 @@ ROWS = [
     *(cast_row(a, b) for a in (BFLOAT16, FLOAT32, INT32, UINT32) for b in (BFLOAT16, FLOAT32, INT32, UINT32)),
     cast_row(UINT16, INT32),
     cast_row(BFLOAT8_B, BFLOAT16),
+    row("typecast", T(SHAPE, low=1), BFLOAT8_B, reference=lambda x, dtype: x),
 ]

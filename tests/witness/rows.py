@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 import torch
 
 from tico.lowering.calls import FUNCTIONS, Calls
-from tico.lowering.program import Call
 from tico.lowering.specs import BFLOAT16, DRAM, TILE, DataType, Layout, Memory, Spec
 from tico.runtime.emulator.formats import rounded
 from tico.runtime.executor import Executor
@@ -84,7 +83,7 @@ class Row:
             (spec,) = function.result_specs(*self.arguments(operand.spec for operand in self.operands))
             kwargs[function.out] = tt.weight("into", torch.zeros(spec.shape).clone, spec)
         tt.call(self.function, *args, **kwargs)
-        call: Call = tt.program.calls[-1]
+        call = tt.program.calls[-1]
         for result in call.results:
             dtype = "float32" if result.dtype.is_float else "int64"
             tt.program.outputs.append(tt.download(result, result.shape, dtype))

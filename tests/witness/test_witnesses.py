@@ -4,13 +4,18 @@ import pytest
 import torch
 
 from tests.witness import attention, conv, elementwise, matmul, movement, norm, reduction
-from tico.lowering.calls import FUNCTIONS, shared_operand
-from tico.lowering.specs import BFLOAT4_B, BFLOAT8_B, BFLOAT16, FLOAT32, ROW_MAJOR, TILE, Memory
+from tests.witness.random_rows import random_rows
+from tests.witness.rows import T
+from tests.witness.rows import row as call_of
+from tico.lowering.calls import FUNCTIONS, Refused, shared_operand
+from tico.lowering.program import Call
+from tico.lowering.specs import BFLOAT4_B, BFLOAT8_B, BFLOAT16, FLOAT32, INT32, ROW_MAJOR, TILE, UINT32, Memory
 from tico.runtime.emulator import EMULATIONS, Emulator
 from tico.runtime.emulator.formats import rounded
 from tico.runtime.executor import Executor
 from tico.runtime.mock import open_mock
 from tico.runtime.store import Store
+from tico.runtime.transfers import to_device
 
 ROWS = [row for family in (elementwise, movement, reduction, matmul, norm, attention, conv) for row in family.ROWS]
 # One rounding of the result, and the order of a sum.
@@ -73,6 +78,36 @@ def test_declaration_matches_the_mock(row, mock):
     check_on_mock(*row.build(), mock)
     if FUNCTIONS[row.function].out:
         check_on_mock(*row.build(into=True), mock)
+
+
+@pytest.mark.ttnn
+@pytest.mark.parametrize("seed", range(15))
+def test_declarations_match_the_mock_on_random_shapes(seed, mock):
+    for row in random_rows(seed):
+        check_on_mock(*row.build(), mock)
+
+
+REFUSED = [
+    call_of("softmax", T((5, 8), layout=ROW_MAJOR), dim=-1),
+    call_of("matmul", T((2, 2, 3, 5)), T((2, 1, 5, 7))),
+    call_of("pad", T((5, 8)), [(1, 0), (0, 0)], 0),
+    call_of("sign", T((5, 8), INT32)),
+    call_of("embedding", T((1, 5), UINT32, ROW_MAJOR, low=0), T((8, 32), FLOAT32, ROW_MAJOR)),
+    call_of("scaled_dot_product_attention", *[T((1, 2, 32, 20))] * 3),
+    call_of("max_pool2d", T((1, 4, 4, 32), FLOAT32, ROW_MAJOR), 1, 4, 4, 32, [2, 2], [2, 2], [0, 0], [1, 1]),
+    call_of("upsample", T((1, 4, 4, 3)), [2, 2]),
+]
+
+
+@pytest.mark.ttnn
+@pytest.mark.parametrize("row", REFUSED, ids=str)
+def test_the_mock_refuses_what_a_declaration_refuses(row, mock):
+    with pytest.raises(Refused):
+        row.build()
+    operands = [mock.upload(to_device(data, x.spec, ""), x.spec) for x, data in zip(row.operands, row.samples())]
+    function, args, kwargs = mock.bind(Call(row.function, *row.arguments(operands), ()))
+    with pytest.raises(RuntimeError):
+        function(*args, **kwargs)
 
 
 @pytest.mark.ttnn

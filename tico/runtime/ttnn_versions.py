@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from tico.lowering.program import Call
-from tico.lowering.specs import ROW_MAJOR, Symbol
+from tico.lowering.specs import ROW_MAJOR, TILE_SIZE, Symbol
 
 CURRENT = "0.81.1"
 OLD = ("0.60.1", "0.63.0")
@@ -39,11 +39,16 @@ DIFFERENCES: list[tuple[tuple[str, ...], str, str, Callable[[Any], Any]]] = [
     (OLD, "gelu", "variant", _absent),
     (OLD, "add subtract multiply divide", "fast_and_approximate_mode", _absent),
 ]
+_COUNT_PADDING = ("ttnn.layer_norm", "ttnn.rms_norm")
 
 
 def adapted(call: Call, version: str) -> Call:
     """`call` as that version of ttnn spells it."""
-    return replace(call, kwargs=_keywords(call.function, call.kwargs, version)) if version in OLD else call
+    if version not in OLD:
+        return call
+    if call.function in _COUNT_PADDING and call.results[0].shape[-1] % TILE_SIZE:
+        raise ValueError(f"ttnn {version} gets it wrong for a width that is no multiple of {TILE_SIZE}")
+    return replace(call, kwargs=_keywords(call.function, call.kwargs, version))
 
 
 def _keywords(path: str, kwargs: dict[str, Any], version: str) -> dict[str, Any]:

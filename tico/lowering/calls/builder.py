@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -21,6 +22,7 @@ from tico.lowering.program import (
     State,
     Upload,
     Weight,
+    map_tensors,
 )
 from tico.lowering.specs import Spec
 
@@ -46,6 +48,8 @@ class Calls:
         self._owners: dict[DeviceTensor, DeviceTensor] = {}
         # For a buffer whose padding was overwritten: the one tensor whose `fill` still holds.
         self._last_filled: dict[DeviceTensor, DeviceTensor | None] = {}
+        # For a buffer that was padded in place: the most elements that a view of it has.
+        self._widest: dict[DeviceTensor, int] = {}
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         for namespace in ("ttnn", "ttnn.transformer", "ttnn.experimental"):
@@ -57,9 +61,12 @@ class Calls:
         """Append a call by its dotted name. Keywords that are None are left out."""
         function = FUNCTIONS[name]
         kwargs = {key: item for key, item in kwargs.items() if item is not None}
-        specs = function.result_specs(*specs_of((args, kwargs)))
-        if function.needs_fill is not None:
-            args = (self.with_fill(args[0], function.needs_fill), *args[1:])
+        described = specs_of((args, kwargs))
+        specs = function.result_specs(*described)
+        if (fill := function.needed_fill(*described)) is not None:
+            args = (self.with_fill(args[0], fill), *args[1:])
+        if function.spoils_fill and self._widest:
+            args, kwargs = map_tensors((args, kwargs), self._with_own_padding)
         results = tuple(DeviceTensor(spec) for spec in specs)
         call = Call(name, args, kwargs, results, self.source)
         self.program.steps.append(call)
@@ -132,6 +139,10 @@ class Calls:
             del program.steps[steps:], program.weights[weights:], program.states[states:]
             raise
 
+    def _with_own_padding(self, x: DeviceTensor) -> DeviceTensor:
+        """`x`, or a copy if a padded view keeps elements in what is padding to `x`."""
+        return self.clone(x) if math.prod(x.shape) < self._widest.get(self._owners.get(x, x), 0) else x
+
     def _track_fill(self, call: Call) -> None:
         function, result = FUNCTIONS[call.function], call.results[0]
         if function.spoils_fill:
@@ -141,3 +152,5 @@ class Calls:
             owner = self._owners[result] = self._owners.get(shared, shared)
             if function.view is None or result.spec.fill is not None:
                 self._last_filled[owner] = result
+            if math.prod(result.shape) > math.prod(shared.shape):
+                self._widest[owner] = math.prod(result.shape)

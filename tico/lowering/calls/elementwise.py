@@ -150,7 +150,8 @@ def where(condition: Spec, if_true: Spec | float, if_false: Spec | float) -> Spe
     return broadcast(condition, if_true, if_false)
 
 
-@declares("ttnn.typecast", elementwise=True)
+# Padding would take part in the exponent that a block of neighbours shares.
+@declares("ttnn.typecast", elementwise=True, needs_fill=lambda x, dtype: 0 if dtype.is_block_float else None)
 def typecast(x: Spec, dtype: DataType) -> Spec:
     """A float becomes an integer by truncation."""
     return broadcast(x).like(dtype=dtype)

@@ -137,6 +137,10 @@ def pad(x: Spec, padding: Sequence[Sequence[int]], value: float) -> Spec:
     return x.like(shape=[size + sum(pair) for size, pair in zip(x.shape, padding, strict=True)])
 
 
+def _stays_in_its_tiles(x: Spec, padding: Sequence[Sequence[int]], value: float) -> bool:
+    return pad(x, padding, value).padded_shape == x.padded_shape
+
+
 def repeat(x: Spec, repeats: Sequence[int]) -> Spec:
     require(x.rank and len(repeats) == x.rank, "needs a count for each dimension")
     require(min(repeats) > 0, "cannot make an empty tensor")
@@ -153,7 +157,7 @@ def expand(x: Spec, shape: Sequence[int]) -> Spec:
 
 
 declares("ttnn.slice", view=_keeps_shape(slice_))(slice_)
-declares("ttnn.pad", view=lambda *args, **kwargs: True, spoils_fill=True)(pad)
+declares("ttnn.pad", view=_stays_in_its_tiles, spoils_fill=True)(pad)
 declares("ttnn.repeat", view=_keeps_shape(repeat))(repeat)
 declares("ttnn.expand", view=_keeps_shape(expand))(expand)
 

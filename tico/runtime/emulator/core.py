@@ -47,6 +47,12 @@ class Emulated:
     def write(self, data: torch.Tensor, fill: float | None) -> None:
         self.buffer.contents, self.buffer.fill = {id(self): data}, fill
 
+    def spoil_padding(self) -> None:
+        """A padded view has elements there, and loses them."""
+        count, buffer = self.read().numel(), self.buffer
+        buffer.contents = {key: data for key, data in buffer.contents.items() if data.numel() <= count}
+        buffer.fill = None
+
     def __del__(self) -> None:
         self.buffer.contents.pop(id(self), None)
 
@@ -154,11 +160,11 @@ class _BoundCall:
     def __init__(self, device: Emulator, call: Call) -> None:
         self._device, self._call = device, call
         self._function, self._emulation = FUNCTIONS[call.function], EMULATIONS[call.function]
-        self._specs = self._function.result_specs(*specs_of((call.args, call.kwargs)))
+        described = specs_of((call.args, call.kwargs))
+        self._specs, self._needed_fill = self._function.result_specs(*described), self._function.needed_fill(*described)
         for spec, result in zip(self._specs, call.results, strict=True):
             if (spec.shape, spec.dtype, spec.layout) != (result.shape, result.dtype, result.layout):
                 raise Fault(f"the result is {spec}, but the Program expects {result.spec}")
-        self._first = call.operands[0] if call.operands else None
         self._written, self._shared = written_operand(call), shared_operand(call)
         self._has_run = False
 
@@ -187,10 +193,12 @@ class _BoundCall:
         if self._written is not None:
             results[0].read()  # a destination must be alive too
         computed = self._emulation(*map(_numbers, args), **{key: _numbers(item) for key, item in kwargs.items()})
-        reads_poison = self._first is not None and self._reads_poison(operands[self._first])
+        reads_poison = (
+            self._needed_fill is not None and args[0].spec.is_padded and args[0].buffer.fill != self._needed_fill
+        )
         if self._function.spoils_fill:
             for operand in operands.values():
-                operand.buffer.fill = None
+                operand.spoil_padding()
         parts = computed if isinstance(computed, tuple) else (computed,)
         for data, spec, result in zip(parts, self._specs, results, strict=True):
             if data.shape != spec.shape:
@@ -201,10 +209,6 @@ class _BoundCall:
             else:
                 result.buffer.contents[id(result)] = data
                 result.buffer.fill = result.buffer.fill if spec.fill is None else spec.fill
-
-    def _reads_poison(self, operand: Emulated) -> bool:
-        needed = self._function.needs_fill
-        return needed is not None and operand.spec.is_padded and operand.buffer.fill != needed
 
     def _stored(self, data: torch.Tensor, spec: Spec) -> torch.Tensor:
         if self._call.function in _ONLY_MOVE and not spec.dtype.is_block_float:
