@@ -21,6 +21,12 @@ Handle = Any
 _GRACE_SECONDS = 1.0
 
 
+def reason_of(error: Exception) -> str:
+    # ttnn's assertions read "TT_FATAL @ file: condition\ninfo:\nwhat is wrong\nbacktrace:\n...".
+    text = str(error).partition("backtrace:")[0]
+    return (text.partition("\ninfo:\n")[2] or text).strip() or type(error).__name__
+
+
 class Device(ABC):
     """One chip, which several sessions may share. Everything is done inside `claimed()`."""
 

@@ -32,6 +32,7 @@ from tico.lowering.program import (
 )
 from tico.lowering.specs import Memory
 from tico.runtime import transfers
+from tico.runtime.device import reason_of
 from tico.runtime.store import Kept, Store
 
 Slots = list[Any]
@@ -47,12 +48,6 @@ def describe(step: Step) -> str:
     action = format_step(step, lambda tensor: f"<{format_type(tensor)}>")
     place = format_source(step.source)
     return f"{action}\n  from {place}  {step.source.text}".rstrip() if place else action
-
-
-def _reason(error: Exception) -> str:
-    # ttnn's assertions read "TT_FATAL @ file: condition\ninfo:\nwhat is wrong\nbacktrace:\n...".
-    text = str(error).partition("backtrace:")[0]
-    return (text.partition("\ninfo:\n")[2] or text).strip() or type(error).__name__
 
 
 class Executor:
@@ -76,7 +71,15 @@ class Executor:
         self._inputs = [self.slot[tensor] for tensor in program.inputs]
         self._outputs = [self.slot[tensor] for tensor in program.outputs]
         self._downloaded = {self.slot[step.result] for step in program.steps if isinstance(step, Download)}
-        self._at_start = self._lasting_slots()
+        try:
+            self._at_start = self._lasting_slots()
+        except TicoError:
+            raise
+        except Exception as error:
+            raise DeviceError(
+                f"The {self.device.name} device could not take the model's weights: {reason_of(error)}\n"
+                'If its memory is full, precision="bfp8" halves the matrices.'
+            ) from error
 
     def __call__(self, inputs: Sequence[torch.Tensor], hook: Hook | None = None) -> list[torch.Tensor]:
         slots = self.start(inputs)
@@ -118,7 +121,7 @@ class Executor:
             place = format_source(step.source)
             return InputError(f"{error}\n  used at {place}  {step.source.text}".rstrip() if place else str(error))
         where = "The host" if isinstance(step, HostStep) else f"The {self.device.name} device"
-        return DeviceError(f"{where} could not run a step: {_reason(error)}\n  in {describe(step)}")
+        return DeviceError(f"{where} could not run a step: {reason_of(error)}\n  in {describe(step)}")
 
     def _read(self, tensor: Tensor, slots: Slots) -> torch.Tensor:
         content = slots[self.slot[tensor]]

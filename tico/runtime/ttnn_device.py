@@ -19,7 +19,7 @@ from tico.errors import DeviceError, TicoWarning
 from tico.lowering.program import Call
 from tico.lowering.specs import Constant, Memory, Spec, Symbol
 from tico.runtime import ttnn_versions
-from tico.runtime.device import Device, Handle
+from tico.runtime.device import Device, Handle, reason_of
 
 if TYPE_CHECKING:
     import torch
@@ -94,14 +94,15 @@ class TtnnDevice(Device):
 
     def open(self) -> None:
         with self.claimed():
-            if self.handle is None:
-                try:
+            self._shares += 1  # first, as the collector may close a forgotten session at any point
+            try:
+                if self.handle is None:
                     with _environment(self._variables):
                         self._start()
-                except Exception as error:
-                    reason = str(error).partition("backtrace:")[0].strip()
-                    raise DeviceError(f"ttnn could not open the {self.name} device: {reason}") from error
-            self._shares += 1
+            except Exception as error:
+                raise DeviceError(f"ttnn could not open the {self.name} device: {reason_of(error)}") from error
+            finally:
+                self._shares -= self.handle is None
 
     def close(self) -> None:
         with self.claimed():

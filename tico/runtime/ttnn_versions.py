@@ -48,6 +48,9 @@ def adapted(call: Call, version: str) -> Call:
         return call
     if call.function in _COUNT_PADDING and call.results[0].shape[-1] % TILE_SIZE:
         raise ValueError(f"ttnn {version} gets it wrong for a width that is no multiple of {TILE_SIZE}")
+    if call.function == "ttnn.expand":  # its kernel writes to unaligned addresses
+        x, shape = call.args
+        return replace(call, function="ttnn.repeat", args=(x, [new // old for new, old in zip(shape, x.shape)]))
     return replace(call, kwargs=_keywords(call.function, call.kwargs, version))
 
 
