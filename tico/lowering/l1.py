@@ -66,14 +66,26 @@ class Window:
         enough_rows = rows * 3 >= math.prod(GRIDS["wormhole"]) * TILE_SIZE
         return HEIGHT if channels <= 2 * TILE_SIZE or (enough_rows and channels <= 512) else BLOCK
 
-    def shards(self, scheme: str) -> tuple[tuple[int, int], ...]:
-        return tuple(shard(math.prod(x[:3]), x[3], scheme, self.arch) for x in (self.image, self.result))
+    @property
+    def is_pointwise(self) -> bool:
+        """ttnn runs such a convolution as a matmul, with no halo."""
+        return self.kernel == self.stride == (1, 1) and not any(map(any, self.padding))
+
+    def shards(self, scheme: str) -> list[tuple[int, int]]:
+        """Of the image and of the result."""
+        shards = [shard(math.prod(x[:3]), x[3], scheme, self.arch) for x in (self.image, self.result)]
+        if scheme == HEIGHT or not self.is_pointwise:
+            return shards
+        # A matmul pads no channels, so it uses only as many columns of cores as divide both counts.
+        tiles = [math.ceil(x[3] / TILE_SIZE) for x in (self.image, self.result)]
+        columns = max(n for n in range(1, GRIDS[self.arch][1] + 1) if math.gcd(*tiles) % n == 0)
+        return [(rows, count // columns * TILE_SIZE) for (rows, _), count in zip(shards, tiles)]
 
     def tensor_bytes(self, scheme: str) -> int:
         """The input once resharded and once with its halo, and the result."""
         (rows, channels), (result_rows, result_channels) = self.shards(scheme)
         halo = 0
-        if self.kernel != (1, 1) or self.stride != (1, 1):
+        if not self.is_pointwise:
             height, width = (size + sum(pair) for size, pair in zip(self.image[1:3], self.padding))
             reach = (self.kernel[0] - 1) * self.dilation[0] + 1
             lines = math.ceil(result_rows / self.result[2])
@@ -89,7 +101,7 @@ class Window:
         (_, channels), (_, result_channels) = self.shards(scheme)
         depth = channels * (self.kernel[1] if scheme == HEIGHT else math.prod(self.kernel))
         activations = block_rows * depth * (2 if scheme == HEIGHT else 3)
-        weights = channels * math.prod(self.kernel) * result_channels
+        weights = channels * math.prod(self.kernel) * result_channels * (2 if self.is_pointwise else 1)
         partial_sums = block_rows * result_channels * 4
         return self.itemsize * (activations + weights) + partial_sums
 

@@ -91,7 +91,8 @@ def conv2d(
     counts = window_counts(image, kernel_size, stride, padding, dilation, False)
     shape = (1, 1, batch_size * math.prod(counts), out_channels)
     layout = config.option("output_layout", TILE)
-    return Spec(shape, dtype or input_tensor.dtype, layout, Memory.PICKED)
+    is_sliced = input_tensor.memory is Memory.DRAM and slice_config is None
+    return Spec(shape, dtype or input_tensor.dtype, layout, Memory.DRAM if is_sliced else Memory.PICKED)
 
 
 @declares("ttnn.max_pool2d")

@@ -34,7 +34,7 @@ def attention(
     tt: Lowerer, q: Value, k: Value, v: Value, mask: Value | None = None, *, scale: float, causal: bool
 ) -> DeviceTensor:
     require(tt.format(q) is BFLOAT16, "ttnn's attention has no float32")
-    require(2**-20 < scale, "ttnn's attention needs a positive scale")
+    require(scale > 2**-20, "ttnn's attention needs a positive scale")
     require(q.static_shape[3] <= _LARGEST_HEAD, "the heads do not fit in L1")
     queries, keys = q.static_shape[2], k.static_shape[2]
     if causal and queries != keys:

@@ -18,6 +18,7 @@ from tico.lowering.specs import DEVICE, ROW_MAJOR, TILE_SIZE, Memory, Spec, Symb
 
 DEPTHWISE = (ops.DEPTHWISE_CONV_2D, ACTIVATED[ops.DEPTHWISE_CONV_2D])
 CONVOLUTIONS = (ops.CONV_2D, ACTIVATED[ops.CONV_2D], *DEPTHWISE)
+_MOST_DENSE_WEIGHTS = 1 << 26
 
 
 def _filters(tt: Lowerer, weight: Value) -> Value:
@@ -39,9 +40,16 @@ def conv2d(
     groups = x.static_shape[3] // filters.static_shape[3]
     plan = _plan_in_l1(window)
     is_sharded = any(not tensor.memory.is_interleaved for tensor in tt.held(x))
-    if groups == 1 and _is_patches(window) and not (plan and is_sharded and window.kernel == (1, 1)):
+    if groups == 1 and _is_patches(window) and not (plan and is_sharded and window.is_pointwise):
         return _linear(tt.g, _patches(tt.g, x, window), filters, bias, activation)
+    if window.image[2] == window.result[2] == window.kernel[1] == 1 < window.result[1]:
+        return _as_one_line(tt, x, weight, bias)
+    # ttnn makes room in its index tables for 15 lines of the result in every 32 pixels.
+    is_narrow = window.result[2] <= 2 and window.result[0] * window.result[1] > 15
+    require(window.is_pointwise or not is_narrow, "ttnn.conv2d fails on a result that is 1 or 2 pixels wide")
     require(plan or _fits_in_slices(window), "the convolution's weights do not fit in L1")
+    dense = math.prod(window.kernel) * window.image[3] * window.result[3]
+    require(groups == 1 or dense <= _MOST_DENSE_WEIGHTS, "ttnn.conv2d would fill the groups up with too many zeros")
     need, options = plan or (None, {})
     dtype = tt.format(x)
 
@@ -78,11 +86,18 @@ def conv2d(
     )
 
 
+def _as_one_line(tt: Lowerer, x: Value, weight: Value, bias: Value) -> Value:
+    """An image that is one pixel wide has the same elements as one that is one pixel high."""
+    swapped = {name: tt.node.attrs[name][::-1] for name in ("stride", "dilation", "padding")}
+    return tt.g.again(tt.node, *(tt.g.transpose(y, (0, 2, 1, 3)) for y in (x, weight)), bias, **swapped)
+
+
 def _plan_in_l1(window: l1.Window) -> tuple[int, dict[str, Any]] | None:
     """The bytes needed and the options, with the tallest blocks that fit."""
     scheme = window.scheme
     _, (rows, _) = window.shards(scheme)
-    for block_rows in (size for size in (rows, 256, 128, 64, TILE_SIZE) if size <= rows):
+    lower = [] if window.is_pointwise else [size for size in (256, 128, 64, TILE_SIZE) if size < rows]
+    for block_rows in (rows, *lower):
         buffers = window.buffer_bytes(scheme, block_rows)
         if window.fits(scheme, buffers):
             options = {"shard_layout": Symbol(f"ttnn.TensorMemoryLayout.{scheme}"), "reshard_if_not_optimal": True}

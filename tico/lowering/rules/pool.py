@@ -25,8 +25,7 @@ def max_pool(tt: Lowerer, x: Value, **geometry: Any) -> DeviceTensor | Value:
     window = window_of(tt, x, **geometry)
     if _is_global(window):
         return tt.g.reduce(ops.REDUCE_MAX, x, (1, 2))
-    arguments, options = _pool_arguments(tt, x, window)
-    return tt.max_pool2d(*arguments, list(window.dilation), **options)
+    return _pool(tt, "ttnn.max_pool2d", x, window, list(window.dilation))
 
 
 @lowers(ops.MAX_POOL_2D)
@@ -43,10 +42,8 @@ def average_pool(tt: Lowerer, x: Value, *, kernel: Sizes, stride: Sizes, padding
     if counted:
         x = counted[0]
         window = window_of(tt, x, kernel, stride, (1, 1), counted[1])
-    arguments, options = _pool_arguments(tt, x, window)
-    return tt.avg_pool2d(
-        *arguments, count_include_pad=bool(counted), compute_kernel_config=tt.formats.compute, **options
-    )
+    config = tt.formats.compute
+    return _pool(tt, "ttnn.avg_pool2d", x, window, count_include_pad=bool(counted), compute_kernel_config=config)
 
 
 @lowers(ops.AVERAGE_POOL_2D)
@@ -75,7 +72,7 @@ def _counted_padding(x: Value, window: l1.Window) -> tuple[Value, Padding] | Non
     return (pad.inputs[0], tuple(sides)) if is_even and batch == channels == (0, 0) else None
 
 
-def _pool_arguments(tt: Lowerer, x: Value, window: l1.Window) -> tuple[list[Any], dict[str, Any]]:
+def _pool(tt: Lowerer, function: str, x: Value, window: l1.Window, *args: Any, **options: Any) -> DeviceTensor:
     require(tt.format(x) is BFLOAT16, "ttnn's pools have no float32")
     padding = [before for before, _ in window.padding]
     # More padding after than before is how ceil_mode arrives.
@@ -87,5 +84,9 @@ def _pool_arguments(tt: Lowerer, x: Value, window: l1.Window) -> tuple[list[Any]
     fits = all(window.fits(scheme, _POOL_BUFFERS) for scheme in schemes)
     need = max(map(window.tensor_bytes, schemes)) + _POOL_BUFFERS if fits else None
     image = image_for(tt, x, window, need)
-    options = {"ceil_mode": ceil_mode, "output_layout": TILE if fits else ROW_MAJOR, "config_tensor_in_dram": True}
-    return [image, *window.image, list(window.kernel), list(window.stride), padding], options
+    options |= {"ceil_mode": ceil_mode, "output_layout": TILE if fits else ROW_MAJOR, "config_tensor_in_dram": True}
+    pooled = tt.call(
+        function, image, *window.image, list(window.kernel), list(window.stride), padding, *args, **options
+    )
+    # ttnn may keep in L1 what the estimate did not.
+    return pooled if fits else tt.get(pooled)

@@ -20,15 +20,13 @@ def window_of(tt: Lowerer, x: Value, kernel: Sizes, stride: Sizes, dilation: Siz
 
 
 def image_for(tt: Lowerer, x: Value, window: l1.Window, need: int | None) -> DeviceTensor:
-    """`x` as it lies, flattened or not, with `need` bytes of L1 free. With None, all is in DRAM and all L1 is free."""
-    held = [tensor for tensor in tt.held(x) if tensor.shape in (window.image, window.flat_image)]
+    """`x` flattened, with `need` bytes of L1 free. With None, it is in DRAM and all of L1 is free."""
+    held = tt.held(x)
     if need is None:
         tt.spill()
     else:
         tt.make_room(need, keep=held)
-    nearest = next(iter(held or tt.held(x)), None)
-    shape = nearest.shape if held and nearest else window.flat_image
-    return tt.get(x, nearest.layout if nearest else ROW_MAJOR, shape=shape, sharded=need is not None)
+    return tt.get(x, held[0].layout if held else ROW_MAJOR, shape=window.flat_image, sharded=need is not None)
 
 
 def pad_image(g: Builder, x: Value, padding: Padding, value: float = 0) -> Value:
