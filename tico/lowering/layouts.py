@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 from tico.ir import Node, Value
 from tico.lowering.calls import FUNCTIONS
 from tico.lowering.registry import RULES
-from tico.lowering.specs import DRAM, ROW_MAJOR, TILE, Layout, Spec
+from tico.lowering.specs import BFLOAT16, DRAM, ROW_MAJOR, TILE, Layout, Spec
 
 
 def note_wishes(nodes: Sequence[Node], wished: dict[Value, Layout]) -> None:
@@ -28,6 +29,12 @@ def note_wishes(nodes: Sequence[Node], wished: dict[Value, Layout]) -> None:
 def _wish(reader: Node, wished: dict[Value, Layout]) -> Layout | None:
     rules = RULES.get(reader.op)
     return (rules[0].layout or wished.get(reader.output)) if rules else None
+
+
+def is_mostly_padding(shape: tuple[int, ...]) -> bool:
+    """Whether tiles would make a tensor of this shape several times its size, and that is enough to matter."""
+    tiled = math.prod(Spec(shape, BFLOAT16, TILE).padded_shape)
+    return tiled > max(4 * math.prod(shape), 1 << 18)
 
 
 class Move(NamedTuple):

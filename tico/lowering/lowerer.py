@@ -13,7 +13,7 @@ from tico.lowering import l1
 from tico.lowering.calls import Calls, Refused, require
 from tico.lowering.constants import FoldingBuilder
 from tico.lowering.formats import Formats
-from tico.lowering.layouts import launches, route
+from tico.lowering.layouts import is_mostly_padding, launches, route
 from tico.lowering.program import DeviceTensor, HostTensor
 from tico.lowering.specs import DRAM, ROW_MAJOR, TILE, DataType, Layout, Memory, Spec
 
@@ -126,7 +126,12 @@ class Lowerer(Calls):
         return [] if x.data is not None else self._forms_of(x).tensors
 
     def layout_of(self, x: Value) -> Layout:
-        """The layout that `x` can be had in for nothing. Given the choice, the one that the result's readers want."""
+        """The layout that `x` can be had in for nothing. Given the choice, the one that the result's readers want.
+
+        Tiles that would be mostly padding are not worth a saved launch.
+        """
+        if is_mostly_padding(x.static_shape) and all(tensor.shape != x.shape for tensor in self.held(x)):
+            return ROW_MAJOR
         layouts = [tensor.layout for tensor in self.held(x)]
         return self.wish if self.wish in layouts or not layouts else layouts[0]
 

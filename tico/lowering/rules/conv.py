@@ -13,7 +13,7 @@ from tico.lowering.lowerer import Lowerer, Sizes
 from tico.lowering.program import DeviceTensor
 from tico.lowering.registry import composes, lowers
 from tico.lowering.rules.activation import activate, fused_activation
-from tico.lowering.rules.windows import Padding, image_for, pad_image, taps, window_of
+from tico.lowering.rules.windows import Padding, image_for, pad_image, taps, unrolled, window_of
 from tico.lowering.specs import DEVICE, ROW_MAJOR, TILE_SIZE, Memory, Spec, Symbol
 
 DEPTHWISE = (ops.DEPTHWISE_CONV_2D, ACTIVATED[ops.DEPTHWISE_CONV_2D])
@@ -142,11 +142,10 @@ def conv_by_matmul(tt: Lowerer, x: Value, weight: Value, bias: Value, *, activat
     groups = window.image[3] // depth
     if groups == 1 and _is_patches(window):
         return _linear(g, _patches(g, x, window), filters, bias, activation)
-    grouped = g.transpose(g.reshape(taps(g, x, window), (count, -1, groups, depth)), (2, 1, 0, 3))
+    rows = unrolled(g, x, window, groups)
     if groups == 1:
-        return _linear(g, g.reshape(grouped, (-1, count * depth)), filters, bias, activation)
-    matrices = g.reshape(filters, (groups, -1, count * depth))
-    sums = g.matmul(g.reshape(grouped, (groups, -1, count * depth)), matrices, adjoint_rhs=True)
+        return _linear(g, rows, filters, bias, activation)
+    sums = g.matmul(rows, g.reshape(filters, (groups, -1, count * depth)), adjoint_rhs=True)
     return activate(g, g.add(g.reshape(g.transpose(sums, (1, 0, 2)), (-1, outputs)), bias), activation)
 
 

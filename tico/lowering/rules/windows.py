@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from tico.ir import Builder, DType, Value
@@ -37,15 +39,31 @@ def pick_pixels(g: Builder, x: Value, lines: np.ndarray, columns: np.ndarray) ->
     """The pixels of each image at these coordinates, which broadcast, as [images * coordinates, C]."""
     batch, height, width, channels = x.static_shape
     places = (lines * width + columns).reshape(1, -1) + np.arange(batch).reshape(-1, 1) * height * width
-    return g.gather(g.reshape(x, (-1, channels)), g.constant(places.reshape(-1), DType.INT32), 0)
+    return _pick_rows(g, x, channels, places)
+
+
+def _tap_places(window: l1.Window) -> np.ndarray:
+    """For each tap of the kernel and each pixel of the result, the number of a pixel in the padded images."""
+    height, width = (size + sum(pair) for size, pair in zip(window.image[1:3], window.padding))
+    down, across, image, line, column = np.ix_(*map(range, (*window.kernel, *window.result[:3])))
+    lines = image * height + line * window.stride[0] + down * window.dilation[0]
+    places = lines * width + column * window.stride[1] + across * window.dilation[1]
+    return places.reshape(math.prod(window.kernel), -1)
 
 
 def taps(g: Builder, x: Value, window: l1.Window, pad_value: float = 0) -> Value:
     """What each tap of the kernel sees, as [KH * KW, pixels of the result, C]."""
-    padded = pad_image(g, x, window.padding, pad_value)
-    batch, height, width, channels = padded.static_shape
-    down, across, image, line, column = np.ix_(*map(range, (*window.kernel, *window.result[:3])))
-    lines = image * height + line * window.stride[0] + down * window.dilation[0]
-    columns = column * window.stride[1] + across * window.dilation[1]
-    picked = pick_pixels(g, g.reshape(padded, (1, batch * height, width, channels)), lines, columns)
-    return g.reshape(picked, (window.kernel[0] * window.kernel[1], -1, channels))
+    places = _tap_places(window)
+    picked = _pick_rows(g, pad_image(g, x, window.padding, pad_value), window.image[3], places)
+    return g.reshape(picked, (*places.shape, -1))
+
+
+def unrolled(g: Builder, x: Value, window: l1.Window, groups: int) -> Value:
+    """Each window as a row: [groups, pixels of the result, KH * KW * C / groups]."""
+    places = _tap_places(window).T * groups + np.arange(groups).reshape(-1, 1, 1)
+    picked = _pick_rows(g, pad_image(g, x, window.padding), window.image[3] // groups, places)
+    return g.reshape(picked, (*places.shape[:2], -1))
+
+
+def _pick_rows(g: Builder, x: Value, width: int, places: np.ndarray) -> Value:
+    return g.gather(g.reshape(x, (-1, width)), g.constant(places.reshape(-1), DType.INT32), 0)
