@@ -93,6 +93,8 @@ class Driver:
             except Refused as refusal:
                 reasons.append(str(refusal))
         reason = reasons[0] if reasons else f"ttnn has nothing like {node.op}"
+        if node.op.composite and reasons[-1] != reason:
+            reason += f", and in its spelling {reasons[-1]}"
         if not self._may_use_host:
             raise Refused(reason)
         self._run_on_host(node, reason)

@@ -21,8 +21,8 @@ class _Buffer:
 def plan_memory(program: Program) -> None:
     """Give calls their destinations, and insert the releases."""
     last_use = {x: step for step in program.steps for x in (*step.operands, *step.results)}
-    buffers = {x.tensor: _Buffer(is_kept=True) for x in (*program.weights, *program.states)}
-    kept = set(buffers)
+    kept = {weight.tensor for weight in program.weights} | {state.tensor for state in program.states}
+    buffers = {x: _Buffer(is_kept=True) for x in kept}
     planned: list[Step] = []
     for step in program.steps:
         tensors = [x for x in dict.fromkeys((*step.operands, *step.results)) if isinstance(x, DeviceTensor)]

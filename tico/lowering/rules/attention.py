@@ -77,8 +77,8 @@ def _causal_mask(g: Builder, queries: int, keys: int, like: Value) -> Value:
 def _prepare_mask(g: Builder, mask: Value, queries: int, keys: int) -> _Mask:
     """ttnn gives no zeros for a row that is all -inf, so such rows are found once and cleared in every layer."""
     choice = mask.made_by(ops.SELECT_V2)
-    numbers = [x.scalar for x in choice.inputs[1:]] if choice else [None]
-    if choice and None not in numbers and min(numbers) < max(numbers):
+    numbers = [x.scalar for x in choice.inputs[1:]] if choice else []
+    if choice and None not in numbers:
         # A boolean mask, as most are.
         finite = g.select(g.at_rank(choice.inputs[0], 4), *(_finite(g, x) for x in choice.inputs[1:]))
         can_close = min(numbers) == -math.inf
