@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from tico.errors import DeviceError
-from tico.lowering.program import Call
+from tico.lowering.program import Call, Program
 from tico.lowering.specs import Spec
 
 if TYPE_CHECKING:
@@ -57,6 +57,10 @@ class Device(ABC):
             return False
         run.join(_GRACE_SECONDS)
         return run.is_alive()
+
+    def adapted(self, program: Program) -> Program:
+        """`program` with whatever this device spells differently."""
+        return program
 
     @abstractmethod
     def bind(self, call: Call) -> tuple[Callable[..., Any], list[Any], dict[str, Any]]:

@@ -57,7 +57,7 @@ class Executor:
     """
 
     def __init__(self, program: Program, store: Store, blind: bool = False) -> None:
-        self.program = program
+        self.program = program = store.device.adapted(program)
         self.device = store.device
         self.is_warm = False
         self.current: Step | None = None

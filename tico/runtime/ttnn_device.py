@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tico.errors import DeviceError, TicoWarning
-from tico.lowering.program import Call
+from tico.lowering.program import Call, Program
 from tico.lowering.specs import Constant, Memory, Spec, Symbol
 from tico.runtime import ttnn_versions
 from tico.runtime.device import Device, Handle, reason_of
@@ -151,8 +151,10 @@ class TtnnDevice(Device):
         root, *names = path.split(".")
         return reduce(getattr, names, self.handle if root == "device" else self.ttnn)
 
+    def adapted(self, program: Program) -> Program:
+        return ttnn_versions.adapted(program, self._version)
+
     def bind(self, call: Call) -> tuple[Callable[..., Any], list[Any], dict[str, Any]]:
-        call = ttnn_versions.adapted(call, self._version)
         kwargs = {keyword: self.resolve(item) for keyword, item in call.kwargs.items()}
         return self._named(call.function), self.resolve(list(call.args)), kwargs
 

@@ -1,4 +1,7 @@
-"""The versions of ttnn that are tested, and how the simulators' older ones differ from the current one."""
+"""The versions of ttnn that are tested, and how the simulators' older ones differ from the current one.
+
+0.60.1 is the one that runs on wolfpine, so that simulator's own gaps are listed with it.
+"""
 
 from __future__ import annotations
 
@@ -6,62 +9,113 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from tico.lowering.program import Call
-from tico.lowering.specs import ROW_MAJOR, TILE_SIZE, Symbol
+from tico.errors import DeviceError
+from tico.lowering.listing import format_source
+from tico.lowering.program import Call, DeviceTensor, Program, Step
+from tico.lowering.specs import ROW_MAJOR, TILE, TILE_SIZE, Symbol
 
 CURRENT = "0.81.1"
-OLD = ("0.60.1", "0.63.0")
+OLDEST = ("0.60.1",)
+OLD = (*OLDEST, "0.63.0")
 TESTED = (CURRENT, *OLD)
 
+Change = Callable[[Call], list[Call]]
+"""From a call to those that do its job, with the same results."""
 
-def _absent(value: Any) -> None:
-    return None
+_UNFUSED = {"RECIP": "reciprocal", "GELU_TANH": "gelu", "HARDTANH": "clamp"}
 
 
-def _by_name(activation: Symbol) -> str:
-    kind, *parameters = activation.args or ()
-    if parameters and kind.name != "GELU":
-        raise ValueError(f"this old ttnn cannot fuse {kind.name}")
-    return kind.name.lower().removesuffix("_tanh")
+def _pruned(kwargs: Any, keywords: tuple[str, ...]) -> dict[str, Any]:
+    return {
+        key: replace(item, kwargs=tuple(_pruned(item.kwargs, keywords).items())) if isinstance(item, Symbol) else item
+        for key, item in dict(kwargs).items()
+        if key not in keywords and item is not None
+    }
+
+
+def _without(*keywords: str) -> Change:
+    """Leave these keywords out of the call and of its configs."""
+    return lambda call: [replace(call, kwargs=_pruned(call.kwargs, keywords))]
+
+
+def _then(calls: list[Call], function: str, *args: Any) -> list[Call]:
+    *earlier, last = calls
+    between = DeviceTensor(last.results[0].spec)
+    return [
+        *earlier,
+        replace(last, results=(between,)),
+        Call(function, (between, *args), {}, last.results, last.source),
+    ]
+
+
+def _activation_apart(call: Call) -> list[Call]:
+    config = call.kwargs.get("conv_config", Symbol(""))
+    fused = [call.kwargs.get("activation"), config.option("activation"), *call.kwargs.get("activations", ())]
+    calls = _without("activation", "activations")(call)
+    for kind, *parameters in (activation.args for activation in fused if activation):
+        calls = _then(calls, f"ttnn.{_UNFUSED.get(kind.name, kind.name.lower())}", *parameters)
+    return calls
+
+
+def _layout_apart(call: Call) -> list[Call]:
+    calls = _without("output_layout")(call)
+    return _then(calls, "ttnn.to_layout", TILE) if call.results[0].layout is TILE else calls
+
+
+def _tiled_image(call: Call) -> list[Call]:
+    image = call.kwargs["input_tensor"]
+    if image.layout is TILE or image.shape[-1] % 8 == 0:
+        return [call]
+    tiled = DeviceTensor(image.spec.like(layout=TILE))
+    tilize = Call("ttnn.to_layout", (image, TILE), {}, (tiled,), call.source)
+    return [tilize, replace(call, kwargs={**call.kwargs, "input_tensor": tiled})]
+
+
+def _as_repeat(call: Call) -> list[Call]:
+    x, shape = call.args
+    return [replace(call, function="ttnn.repeat", args=(x, [new // old for new, old in zip(shape, x.shape)]))]
+
+
+def _wrong_unless(is_right: Callable[[DeviceTensor], bool], need: str) -> Change:
+    def check(call: Call) -> list[Call]:
+        if is_right(call.operands[0]):
+            return [call]
+        raise DeviceError(
+            f"On this old ttnn, {call.function} is wrong without {need} ({format_source(call.source)}). "
+            'Use device="emulator".'
+        )
+
+    return check
 
 
 _POOLS = "max_pool2d avg_pool2d"
+_ARITHMETIC = "add subtract multiply divide"
 
-# (versions, functions or configs, keyword, what its value becomes there; None leaves the keyword out)
-DIFFERENCES: list[tuple[tuple[str, ...], str, str, Callable[[Any], Any]]] = [
-    (OLD, "linear matmul", "activation", _by_name),
-    (OLD[:1], "Conv2dConfig", "activation", _by_name),
-    (OLD, "Conv2dConfig", "config_tensors_in_dram", _absent),
-    (OLD, "conv2d", "slice_config", lambda config: None if config.name == "Conv2dL1FullSliceConfig" else config),
-    (OLD, _POOLS, "config_tensor_in_dram", _absent),
-    (OLD, _POOLS, "compute_kernel_config", _absent),
-    (OLD[:1], _POOLS, "output_layout", lambda layout: None if layout is ROW_MAJOR else layout),
-    (OLD, "gelu", "variant", _absent),
-    (OLD, "add subtract multiply divide", "fast_and_approximate_mode", _absent),
+DIFFERENCES: list[tuple[tuple[str, ...], str, Change]] = [
+    # Keywords that came later.
+    (OLD, "conv2d", _without("config_tensors_in_dram", "slice_config")),
+    (OLD, _POOLS, _without("config_tensor_in_dram", "compute_kernel_config")),
+    (OLD, f"gelu {_ARITHMETIC}", _without("variant", "fast_and_approximate_mode")),
+    (OLDEST, _POOLS, _layout_apart),
+    # Activations were strings then, and wolfpine's packer has neither ReLU nor float32 accumulation.
+    (OLD, f"linear matmul conv2d {_ARITHMETIC}", _activation_apart),
+    (OLDEST, "linear matmul conv2d", _without("packer_l1_acc")),
+    # Kernels that mishandle rows of few bytes, or count the tile padding.
+    (OLD, "expand", _as_repeat),
+    (OLDEST, "conv2d", _tiled_image),
+    (OLDEST, "pad", _wrong_unless(lambda x: x.layout is not ROW_MAJOR or x.shape[-1] % 8 == 0, "rows of 8n elements")),
+    (OLD, "layer_norm rms_norm", _wrong_unless(lambda x: x.shape[-1] % TILE_SIZE == 0, "a width of whole tiles")),
 ]
-_COUNT_PADDING = ("ttnn.layer_norm", "ttnn.rms_norm")
 
 
-def adapted(call: Call, version: str) -> Call:
-    """`call` as that version of ttnn spells it."""
-    if version not in OLD:
-        return call
-    if call.function in _COUNT_PADDING and call.results[0].shape[-1] % TILE_SIZE:
-        raise ValueError(f"ttnn {version} gets it wrong for a width that is no multiple of {TILE_SIZE}")
-    if call.function == "ttnn.expand":  # its kernel writes to unaligned addresses
-        x, shape = call.args
-        return replace(call, function="ttnn.repeat", args=(x, [new // old for new, old in zip(shape, x.shape)]))
-    return replace(call, kwargs=_keywords(call.function, call.kwargs, version))
+def adapted(program: Program, version: str) -> Program:
+    """`program` as that version of ttnn runs it."""
+    steps = program.steps
+    for versions, names, change in DIFFERENCES:
+        if version in versions:
+            steps = [changed for step in steps for changed in _applied(change, names.split(), step)]
+    return replace(program, steps=steps)
 
 
-def _keywords(path: str, kwargs: dict[str, Any], version: str) -> dict[str, Any]:
-    changed = {
-        keyword: replace(value, kwargs=tuple(_keywords(value.path, dict(value.kwargs), version).items()))
-        if isinstance(value, Symbol)
-        else value
-        for keyword, value in kwargs.items()
-    }
-    for versions, names, keyword, change in DIFFERENCES:
-        if version in versions and path.rpartition(".")[2] in names.split() and changed.get(keyword) is not None:
-            changed[keyword] = change(changed[keyword])
-    return {keyword: value for keyword, value in changed.items() if value is not None}
+def _applied(change: Change, names: list[str], step: Step) -> list[Any]:
+    return change(step) if isinstance(step, Call) and step.function.removeprefix("ttnn.") in names else [step]
