@@ -51,6 +51,7 @@ class Lowerer(Calls):
         self._in_l1: dict[Forms, None] = {}
         self._once: dict[Hashable, Any] = {}
         self._undo: list[Callable[[], object]] = []
+        self._attempts = 0
 
     # What rules use
 
@@ -227,6 +228,7 @@ class Lowerer(Calls):
     @contextmanager
     def attempt(self) -> Iterator[None]:
         mark = len(self._undo)
+        self._attempts += 1
         try:
             with super().attempt():
                 yield
@@ -234,6 +236,10 @@ class Lowerer(Calls):
             while len(self._undo) > mark:
                 self._undo.pop()()
             raise
+        finally:
+            self._attempts -= 1
+            if not self._attempts:
+                self._undo.clear()
 
     def _forms_of(self, x: Value) -> Forms:
         if x not in self.forms:
