@@ -76,13 +76,12 @@ def _as_repeat(call: Call) -> list[Call]:
     return [replace(call, function="ttnn.repeat", args=(x, [new // old for new, old in zip(shape, x.shape)]))]
 
 
-def _wrong_unless(is_right: Callable[[DeviceTensor], bool], need: str) -> Change:
+def _refused(why: str, unless: Callable[[DeviceTensor], bool] = lambda x: False) -> Change:
     def check(call: Call) -> list[Call]:
-        if is_right(call.operands[0]):
+        if unless(call.operands[0]):
             return [call]
         raise DeviceError(
-            f"On this old ttnn, {call.function} is wrong without {need} ({format_source(call.source)}). "
-            'Use device="emulator".'
+            f'On this old ttnn, {call.function} ({format_source(call.source)}) {why}. Use device="emulator".'
         )
 
     return check
@@ -103,8 +102,11 @@ DIFFERENCES: list[tuple[tuple[str, ...], str, Change]] = [
     # Kernels that mishandle rows of few bytes, or count the tile padding.
     (OLD, "expand", _as_repeat),
     (OLDEST, "conv2d", _tiled_image),
-    (OLDEST, "pad", _wrong_unless(lambda x: x.layout is not ROW_MAJOR or x.shape[-1] % 8 == 0, "rows of 8n elements")),
-    (OLD, "layer_norm rms_norm", _wrong_unless(lambda x: x.shape[-1] % TILE_SIZE == 0, "a width of whole tiles")),
+    (OLDEST, "pad", _refused("is wrong for such rows", lambda x: x.layout is not ROW_MAJOR or x.shape[-1] % 8 == 0)),
+    (OLD, "layer_norm rms_norm", _refused("needs a width of whole tiles", lambda x: x.shape[-1] % TILE_SIZE == 0)),
+    # Instructions that end the simulators.
+    (OLD, "softmax", _without("fp32_dest_acc_en")),
+    (OLD, "transformer.scaled_dot_product_attention", _refused("uses an instruction that the simulators lack")),
 ]
 
 
