@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 from tico.lowering.calls import shared_operand
 from tico.lowering.listing import format_source
 from tico.lowering.program import Call, DeviceTensor, Download, Program, Release, Upload
+from tico.lowering.specs import Spec
 
 _LAYOUT_CHANGES = ("ttnn.to_layout", "ttnn.to_memory_config")
 
@@ -30,19 +33,22 @@ def host_ops(program: Program) -> list[dict[str, str]]:
     ]
 
 
-def activation_bytes(program: Program) -> list[int]:
+def activation_bytes(program: Program, size: Callable[[Spec], int] = lambda spec: spec.nbytes) -> list[int]:
     """After each step, the bytes that activations hold. What ttnn allocates inside a call is not among them."""
     owners: dict[DeviceTensor, DeviceTensor] = {}
-    live: set[DeviceTensor] = set()
+    names: Counter[DeviceTensor] = Counter()
     total, totals = 0, []
     for step in program.steps:
-        if isinstance(step, Call) and (shared := shared_operand(step)) is not None:
-            owners[step.results[0]] = owners.get(shared, shared)
+        shared = shared_operand(step) if isinstance(step, Call) else None
+        # A move to another memory may turn out to be a view, but is counted as the copy that it usually is.
+        if isinstance(step, Call) and shared is not None and shared.memory is step.results[0].memory:
+            owner = owners[step.results[0]] = owners.get(shared, shared)
+            names[owner] += bool(names[owner])  # a weight or a state has no count
         elif isinstance(step, (Call, Upload)):
-            live.update(step.results)
-            total += sum(result.spec.nbytes for result in step.results)
-        elif isinstance(step, Release) and step.force and (owner := owners.get(step.tensor, step.tensor)) in live:
-            live.remove(owner)
-            total -= owner.spec.nbytes
+            names.update(step.results)
+            total += sum(size(result.spec) for result in step.results)
+        elif isinstance(step, Release) and names[owner := owners.get(step.tensor, step.tensor)]:
+            names[owner] = 0 if step.force else names[owner] - 1
+            total -= 0 if names[owner] else size(owner.spec)
         totals.append(total)
     return totals
