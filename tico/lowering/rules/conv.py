@@ -78,6 +78,8 @@ def conv2d(
             # Otherwise each distinct convolution keeps some of the small L1 region, until that runs out.
             config_tensors_in_dram=True,
             enable_kernel_stride_folding=False,
+            # Grouped filters are few and sensitive, so they are never block floats.
+            weights_dtype=tt.formats.of_weight(tt.source) if groups == 1 and not tt.is_wide else dtype,
             **options,
         ),
         compute_config=tt.formats.compute,

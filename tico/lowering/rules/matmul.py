@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import math
 
-from tico.ir import Value, ops
+from tico.ir import Builder, Value, ops
 from tico.lowering.calls import require
 from tico.lowering.fused import ACTIVATED
 from tico.lowering.lowerer import Lowerer
 from tico.lowering.program import DeviceTensor
-from tico.lowering.registry import lowers
+from tico.lowering.registry import composes, lowers
 from tico.lowering.rules.activation import fused_activation, separate_activation
 from tico.lowering.specs import CORE_GRID, TILE
 
 LINEARS = (ops.FULLY_CONNECTED, ACTIVATED[ops.FULLY_CONNECTED])
+_MOST_PRODUCTS = 1 << 24
 
 
 @lowers(*LINEARS, layout=TILE)
@@ -60,3 +61,13 @@ def matmul(tt: Lowerer, a: Value, b: Value, *, adjoint_lhs: bool, adjoint_rhs: b
     right, transpose_b = operand(b, adjoint_rhs, () if is_one_matrix else batch)
     config = tt.formats.compute
     return tt.matmul(left, right, transpose_a=transpose_a, transpose_b=transpose_b, compute_kernel_config=config)
+
+
+@composes(ops.BATCH_MATMUL)
+def sum_of_products(g: Builder, a: Value, b: Value, *, adjoint_lhs: bool, adjoint_rhs: bool) -> Value:
+    """For integers, which the matrix engine would round."""
+    rows = g.unsqueeze(g.move_axis(a, -1, -2) if adjoint_lhs else a, -1)
+    columns = g.unsqueeze(g.move_axis(b, -1, -2) if adjoint_rhs else b, -3)
+    products = g.mul(rows, columns)
+    require(math.prod(products.static_shape) <= _MOST_PRODUCTS, "the products would take too much memory")
+    return g.reduce(ops.SUM, products, [-2])

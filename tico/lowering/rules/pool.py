@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from tico.ir import Value, ops
+from tico.ir import Builder, Op, Value, ops
 from tico.lowering import l1
 from tico.lowering.calls import require
 from tico.lowering.calls.conv import window_counts
 from tico.lowering.lowerer import Lowerer, Sizes
 from tico.lowering.program import DeviceTensor
 from tico.lowering.registry import lowers
-from tico.lowering.rules.windows import Padding, image_for, taps, window_of
+from tico.lowering.rules.windows import Padding, image_for, pad_image, window_of
 from tico.lowering.specs import BFLOAT16, ROW_MAJOR, TILE
 
 _POOL_BUFFERS = 150_000
@@ -30,7 +30,7 @@ def max_pool(tt: Lowerer, x: Value, **geometry: Any) -> DeviceTensor | Value:
 
 @lowers(ops.MAX_POOL_2D)
 def max_of_taps(tt: Lowerer, x: Value, **geometry: Any) -> Value:
-    return tt.g.reduce(ops.REDUCE_MAX, taps(tt.g, x, window_of(tt, x, **geometry), -math.inf), [0])
+    return _combine_taps(tt.g, ops.MAXIMUM, x, window_of(tt, x, **geometry), -math.inf)
 
 
 @lowers(ops.AVERAGE_POOL_2D, layout=ROW_MAJOR, sharded=True)
@@ -54,8 +54,19 @@ def mean_of_taps(tt: Lowerer, x: Value, *, kernel: Sizes, stride: Sizes, padding
         starts = np.arange(window.result[axis + 1]) * stride[axis] - padding[axis][0]
         return np.minimum(starts + kernel[axis], window.image[axis + 1]) - np.maximum(starts, 0)
 
-    counts = np.tile(np.outer(pixels_inside(0), pixels_inside(1)).reshape(-1, 1), (window.image[0], 1))
-    return g.div(g.reduce(ops.SUM, taps(g, x, window), [0]), g.constant(counts, x.dtype))
+    counts = np.outer(pixels_inside(0), pixels_inside(1))[:, :, None]
+    return g.div(_combine_taps(g, ops.ADD, x, window, 0), g.constant(counts, x.dtype))
+
+
+def _combine_taps(g: Builder, op: Op, x: Value, window: l1.Window, neutral: float) -> Value:
+    """Down the columns and then along the lines, so a window takes KH + KW slices."""
+    x = pad_image(g, x, window.padding, neutral)
+    for axis, (size, step, gap) in enumerate(zip(window.kernel, window.stride, window.dilation), 1):
+        combined = g.narrow(x, axis, 0, window.result[axis], step)
+        for tap in range(1, size):
+            combined = g.op(op, combined, g.narrow(x, axis, tap * gap, window.result[axis], step))
+        x = combined
+    return x
 
 
 def _is_global(window: l1.Window) -> bool:

@@ -51,10 +51,10 @@ def _tap_places(window: l1.Window) -> np.ndarray:
     return places.reshape(math.prod(window.kernel), -1)
 
 
-def taps(g: Builder, x: Value, window: l1.Window, pad_value: float = 0) -> Value:
+def taps(g: Builder, x: Value, window: l1.Window) -> Value:
     """What each tap of the kernel sees, as [KH * KW, pixels of the result, C]."""
     places = _tap_places(window)
-    picked = _pick_rows(g, pad_image(g, x, window.padding, pad_value), window.image[3], places)
+    picked = _pick_rows(g, pad_image(g, x, window.padding), window.image[3], places)
     return g.reshape(picked, (*places.shape, -1))
 
 
