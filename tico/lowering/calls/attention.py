@@ -25,12 +25,13 @@ def scaled_dot_product_attention(
     attn_mask: Spec | None = None,
     is_causal: bool = True,
     scale: float | None = None,
+    attention_sink: Spec | None = None,
     program_config: Symbol | None = None,
     compute_kernel_config: Symbol | None = None,
 ) -> Spec:
     """Operands are [batch, heads, sequence, size]. Note that `is_causal` is on by default."""
-    require_tiles(q, k, v, attn_mask)
-    require_dtype((BFLOAT16, BFLOAT8_B, BFLOAT4_B), q, k, v, attn_mask)
+    require_tiles(q, k, v, attn_mask, attention_sink)
+    require_dtype((BFLOAT16, BFLOAT8_B, BFLOAT4_B), q, k, v, attn_mask, attention_sink)
     require_interleaved(q, k, v)
     require(q.rank == k.rank == 4 and k.shape == v.shape, "needs rank 4, with K and V alike")
     batch, heads, queries, size = q.shape
@@ -38,6 +39,7 @@ def scaled_dot_product_attention(
     require((k.shape[0], k.shape[3]) == (batch, size), "needs one batch and one head size")
     require(heads % k.shape[1] == 0, "needs a whole number of query heads for each key head")
     require(not is_causal or queries == k.shape[2], "is causal only with as many keys as queries")
+    require(attention_sink is None or attention_sink.shape == (1, heads, 1, 1), "needs one sink for each head")
     if attn_mask is not None:
         require(not is_causal, "takes a mask or is causal, not both")
         require(attn_mask.shape[2:] == (queries, k.shape[2]), "needs a mask row for each query")

@@ -19,6 +19,7 @@ from tico.lowering.fusion.residual import fuse_residual
 from tico.lowering.fusion.rms_norm import fuse_norm_weight, fuse_rms_norm, narrow_rms_norm
 from tico.lowering.fusion.rotary import fuse_rotary
 from tico.lowering.fusion.silu import fuse_silu
+from tico.lowering.fusion.transposes import apply_before_transpose, merge_transposes, squeeze_transpose
 
 PATTERNS = [
     fuse_gelu,
@@ -41,7 +42,8 @@ def fuse(graph: Graph, precision: str) -> None:
         PATTERNS,
         [fuse_into_weights, fuse_rotary],
         [find_heads, *([] if precision == "fp32" else _FOR_ATTENTION_KERNEL)],
-        [fuse_qkv, merge_heads, fuse_activation, fuse_residual],
+        [fuse_qkv, merge_heads, apply_before_transpose, merge_transposes, fuse_activation, fuse_residual],
+        [squeeze_transpose],
     ]
     for stage in stages:
         rewrite(graph, [fold_lazily, *stage])

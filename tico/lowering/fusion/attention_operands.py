@@ -42,7 +42,7 @@ def _before_repeat(g: Builder, x: Value) -> Value | None:
     original = g.at_rank(copies.inputs[0], copies.output.rank)
     if original.shape != (batch, *groups, 1, length, size) or (batch, length, size) != (x.shape[0], *x.shape[2:]):
         return None
-    return g.reshape(original, (batch, *(groups or [1]), length, size))
+    return g.reshape(before_reshapes(original), (batch, *(groups or [1]), length, size))
 
 
 @rewrites(ops.ATTENTION)

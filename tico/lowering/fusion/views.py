@@ -21,7 +21,7 @@ class View(NamedTuple):
 
     def walks(self, axes: Axes) -> bool:
         """Whether it visits the elements of `base` in the order that `axes` do."""
-        return _runs(self.axes) == _runs(axes)
+        return runs_of(self.axes) == runs_of(axes)
 
 
 def view_of(x: Value, steps: int = _LONGEST_CHAIN) -> View:
@@ -40,7 +40,7 @@ def _apply(node: Node, view: View) -> View | None:
         offset = view.offset + sum(begin * stride for begin, stride in zip(node.attrs["begin"], strides))
         steps = [stride * step for stride, step in zip(strides, node.attrs["step"])]
         return View(view.base, offset, list(zip(node.attrs["size"], steps)))
-    runs, axes = _runs(view.axes), []
+    runs, axes = runs_of(view.axes), []
     for size in reversed(node.output.static_shape):
         length, stride = runs.pop() if size > 1 else (1, 0)
         if length % size:
@@ -51,7 +51,7 @@ def _apply(node: Node, view: View) -> View | None:
     return view._replace(axes=axes[::-1])
 
 
-def _runs(axes: Axes) -> Axes:
+def runs_of(axes: Axes) -> Axes:
     """Without axes of one element, and with neighbours merged where one continues the other."""
     runs: Axes = []
     for size, stride in axes:

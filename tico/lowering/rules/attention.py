@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
 
-from tico.ir import Builder, Value, ops
+from tico.ir import Builder, DType, Value, ops
 from tico.lowering import l1
 from tico.lowering.calls import require
 from tico.lowering.fused import HEADS, MERGE_HEADS, ROTARY, SPLIT_HEADS
@@ -16,17 +15,12 @@ from tico.lowering.specs import BFLOAT16, TILE, TILE_SIZE, Symbol, round_up
 
 HEADS_FIRST = (0, 2, 1, 3)
 
-# ttnn divides the mask by the scale and subtracts each block's maximum, so -inf and float32's lowest would both end
-# as NaN. This is far enough from those, and from any score.
-_LOWEST_MASK = -(2.0**100)
+# ttnn divides the mask by the scale and subtracts each chunk's maximum, so -inf and float32's lowest would both end
+# as NaN. They become _HIDDEN and _LOWEST. The sink is a key with no value: it takes all the weight of a query for which
+# every key is hidden, which then gives zeros, and none of any other.
+_LOWEST, _SINK, _HIDDEN = -(2.0**90), -(2.0**95), -(2.0**100)
 _LARGEST_HEAD = 1024
 _CHUNK_ELEMENTS = 256 * 64
-
-
-class _Mask(NamedTuple):
-    finite: Value
-    open_rows: Value | None
-    """True for a query that may see some key. None if all may."""
 
 
 @lowers(ops.ATTENTION, layout=TILE)
@@ -40,17 +34,19 @@ def attention(
     if causal and queries != keys:
         causal, mask = False, _causal_mask(tt.g, queries, keys, q)
     ready = mask and tt.once(("mask", mask, queries, keys), lambda: _prepare_mask(tt.g, mask, queries, keys))
-    heads = tt.scaled_dot_product_attention(
+    # ttnn scales the sink with the scores.
+    sink = mask and tt.g.full((1, q.shape[1], 1, 1), _SINK / scale, DType.FLOAT32)
+    return tt.scaled_dot_product_attention(
         q,
         k,
         v,
-        attn_mask=ready and ready.finite,
+        attn_mask=ready,
+        attention_sink=sink,
         is_causal=causal,
         scale=scale,
         program_config=_chunks(q.static_shape, keys, math.prod(l1.GRIDS[tt.arch])),
         compute_kernel_config=tt.formats.compute,
     )
-    return tt.multiply(heads, ready.open_rows) if ready and ready.open_rows else heads
 
 
 def _chunks(shape: tuple[int, ...], keys: int, cores: int) -> Symbol:
@@ -74,26 +70,19 @@ def _causal_mask(g: Builder, queries: int, keys: int, like: Value) -> Value:
     return g.at_rank(g.select(hidden, g.constant(-math.inf, like.dtype), 0), 4)
 
 
-def _prepare_mask(g: Builder, mask: Value, queries: int, keys: int) -> _Mask:
-    """ttnn gives no zeros for a row that is all -inf, so such rows are found once and cleared in every layer."""
+def _prepare_mask(g: Builder, mask: Value, queries: int, keys: int) -> Value:
     choice = mask.made_by(ops.SELECT_V2)
-    numbers = [x.scalar for x in choice.inputs[1:]] if choice else []
-    if choice and None not in numbers:
-        # A boolean mask, as most are.
-        finite = g.select(g.at_rank(choice.inputs[0], 4), *(_finite(g, x) for x in choice.inputs[1:]))
-        can_close = min(numbers) == -math.inf
+    if choice and all(x.data is not None for x in choice.inputs[1:]):
+        # A boolean mask, as most are: making its two sides finite costs no launch.
+        finite = g.select(choice.inputs[0], *(_finite(g, x) for x in choice.inputs[1:]))
     else:
-        finite, can_close = _finite(g, mask), True
-    is_open = g.greater(g.reduce(ops.REDUCE_MAX, finite, [3], keep_dims=True), 1.5 * _LOWEST_MASK)
-    if is_open.data is not None:
-        can_close = not is_open.data.array().all()
-    return _Mask(g.broadcast_to(finite, (*mask.shape[:2], queries, keys)), is_open if can_close else None)
+        finite = _finite(g, mask)
+    return g.broadcast_to(finite, (*mask.shape[:2], queries, keys))
 
 
 def _finite(g: Builder, mask: Value) -> Value:
-    """-inf stays below the lowest finite number, as a row that has both attends to the latter."""
     wide = g.widen(mask)
-    return g.select(g.equal(wide, -math.inf), 2 * _LOWEST_MASK, g.binary(ops.MAXIMUM, wide, _LOWEST_MASK))
+    return g.select(g.equal(wide, -math.inf), _HIDDEN, g.binary(ops.MAXIMUM, wide, _LOWEST))
 
 
 @composes(HEADS)

@@ -20,9 +20,22 @@ def scaled_dot_product_attention(
     attn_mask: Tensor | None = None,
     is_causal: bool = True,
     scale: float | None = None,
+    attention_sink: Tensor | None = None,
     **configs: Any,
 ) -> Tensor:
-    return F.scaled_dot_product_attention(q, k, v, attn_mask, is_causal=is_causal, scale=scale, enable_gqa=True)
+    if attn_mask is None and attention_sink is None:
+        return F.scaled_dot_product_attention(q, k, v, is_causal=is_causal, scale=scale, enable_gqa=True)
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    scores = q @ k.mT
+    if is_causal:
+        scores.masked_fill_(torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1), -torch.inf)
+    if attn_mask is not None:
+        # As the kernel does, so a mask near float32's lowest overflows, and a row of -inf gives NaN.
+        scores += attn_mask / scale
+    if attention_sink is not None:
+        scores = torch.cat([scores, attention_sink.expand(*scores.shape[:-1], 1)], -1)
+    return scores.mul_(scale).softmax(-1)[..., : v.shape[2]] @ v
 
 
 @emulates("ttnn.transformer.split_query_key_value_and_split_heads")
