@@ -8,7 +8,7 @@ from functools import reduce
 
 from tico.ir import Builder, Node, Value, ops, rewrites
 from tico.ir.dims import Shape, product
-from tico.lowering.fusion.match import either_order, plain, scaled
+from tico.lowering.fusion.match import before_reshapes, either_order, plain, scaled
 
 _HIDES = -1e9
 """A score this low gets no weight beside an ordinary one."""
@@ -43,6 +43,8 @@ def fuse_attention(g: Builder, node: Node) -> Value | None:
         return None
     outer = (scores.shape or scores.product.output.shape)[:-2]
     q, k = scores.product.inputs
+    if not scores.masks and before_reshapes(q).shape[2:] == q.shape[-2:]:
+        outer = before_reshapes(q).shape[:2]  # the batch and the heads, before they were flattened for bmm
     if len(outer) > 2 or any(product(x.shape[:-2]) != product(outer) or x.dtype is not v.dtype for x in (q, k, v)):
         return None
     if product(node.output.shape[:-2]) != product(outer) or scores.product.attrs["adjoint_lhs"]:

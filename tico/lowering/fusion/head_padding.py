@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tico.ir import Builder, Node, Value, ops, rewrites
+from tico.ir import Builder, Node, Rewriter, Value, ops, rewrites
 from tico.lowering.fused import HEADS, MERGE_HEADS
 from tico.lowering.fusion.heads import project, projection_of
 from tico.lowering.fusion.views import heads_side_by_side, view_of
@@ -22,7 +22,7 @@ def _pads_heads(node: Node | None) -> bool:
 
 
 @rewrites(ops.ATTENTION)
-def pad_heads(g: Builder, node: Node) -> Value | None:
+def pad_heads(g: Rewriter, node: Node) -> Value | None:
     """Give Q, K and V one head size that is a multiple of 32.
 
     Before: y = attention(q, k, v)                       # heads of 20
@@ -32,7 +32,10 @@ def pad_heads(g: Builder, node: Node) -> Value | None:
     size = round_up(max(sizes))
     if sizes == {size}:
         return None
-    padded = g.again(node, *(_widened(g, x, 3, size) for x in node.inputs[:3]), *node.inputs[3:])
+    for x in node.inputs[:3]:
+        if (x, size) not in g.memo or not g.memo[x, size].uses:
+            g.memo[x, size] = _widened(g, x, 3, size)
+    padded = g.again(node, *(g.memo[x, size] for x in node.inputs[:3]), *node.inputs[3:])
     return g.narrow(padded, 3, 0, node.output.shape[3])
 
 

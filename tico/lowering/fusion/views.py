@@ -6,6 +6,7 @@ import math
 from typing import NamedTuple
 
 from tico.ir import Node, Value, ops
+from tico.lowering.fusion.match import before_reshapes
 
 REARRANGEMENTS = (ops.RESHAPE, ops.TRANSPOSE, ops.SLICE)
 _LONGEST_CHAIN = 12
@@ -27,7 +28,11 @@ class View(NamedTuple):
 def view_of(x: Value, steps: int = _LONGEST_CHAIN) -> View:
     """`x` in terms of the earliest value that strides can reach."""
     node = x.made_by(*REARRANGEMENTS) if steps and x.numel != 0 else None
-    view = node and _apply(node, view_of(node.inputs[0], steps - 1))
+    view = None
+    if node is not None:
+        # Of several reshapes only the last counts, and one on the way may have no strides.
+        source = before_reshapes(x) if node.op is ops.RESHAPE else node.inputs[0]
+        view = _apply(node, view_of(source, steps - 1))
     shape = x.static_shape
     return view or View(x, 0, [(size, math.prod(shape[axis + 1 :])) for axis, size in enumerate(shape)])
 
