@@ -17,7 +17,10 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 from tico.errors import DeviceError
+from tico.runtime.device import Handle
 from tico.runtime.ttnn_device import TtnnDevice, shared_device, ttnn_directory
 
 
@@ -60,6 +63,16 @@ class Mock(TtnnDevice):
             "TT_METAL_DISABLE_BACKTRACE": "1",
         }
         super().__init__("mock", variables)
+
+    # Nothing answers a read on the mock: each stays in a queue with its buffer, and ttnn hangs once that is full.
+
+    def download(self, tensor: Handle) -> torch.Tensor:
+        if not tensor.is_allocated():
+            raise RuntimeError("the tensor was released")
+        return torch.zeros(()).expand(tuple(tensor.shape))
+
+    def synchronize(self) -> None:
+        pass
 
 
 def open_mock(arch: str | None = None) -> TtnnDevice:
