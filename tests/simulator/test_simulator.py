@@ -1,0 +1,73 @@
+"""Small models through `device="ttnn"`, against PyTorch. Those named quick are the ones that CI runs."""
+
+import os
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import tico
+
+pytestmark = pytest.mark.skipif(
+    not os.environ.get("TT_METAL_SIMULATOR"), reason="needs the simulator: run `python -m tests.simulator`"
+)
+
+
+class Function(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args):
+        return self.function(*args)
+
+
+def randn(*shape):
+    """Numbers that bfloat16 holds, so that moving them must be exact."""
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).bfloat16().float()
+
+
+def on_simulator(module, *args):
+    model = tico.convert(module.eval(), args)
+    with tico.load(model, device="ttnn", fallback=False) as session:
+        result = session(*args)
+        report = session.report()
+    assert report["host_ops"] == []
+    assert report["calls"] > 0
+    assert report["launches"] > 0
+    with torch.no_grad():
+        return result, module(*args)
+
+
+MOVES = {
+    "quick-select": (lambda x: x[:, -1], [(2, 3, 8)]),
+    "quick-concat": (lambda x, y: torch.cat([x, y], -1), [(4, 6), (4, 10)]),
+    "quick-upsample": (lambda x: F.interpolate(x, scale_factor=(2, 3)), [(1, 3, 4, 4)]),
+    "expand": (lambda x: x.expand(3, 4, 8), [(1, 4, 8)]),
+    "repeat": (lambda x: x.repeat(2, 3), [(4, 8)]),
+    "reshape": (lambda x: x.reshape(6, 8).transpose(0, 1).reshape(4, 12), [(2, 3, 8)]),
+    "reshape-between-calls": (lambda x: (-x).reshape(8, 6).relu(), [(4, 12)]),
+    "upsample-fractional": (lambda x: F.interpolate(x, size=(5, 7)), [(1, 3, 4, 4)]),
+}
+
+
+@pytest.mark.parametrize("name", MOVES)
+def test_moving_elements_is_exact(name):
+    function, shapes = MOVES[name]
+    actual, expected = on_simulator(Function(function), *(randn(*shape) for shape in shapes))
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+NETWORKS = {
+    "quick-mlp": (lambda: nn.Sequential(nn.Linear(20, 24), nn.ReLU(), nn.Linear(24, 10)), (4, 20)),
+    "convolution": (lambda: nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.ReLU()), (1, 3, 4, 4)),
+}
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_a_network_is_right_to_bfloat16(name):
+    make, shape = NETWORKS[name]
+    torch.manual_seed(0)
+    actual, expected = on_simulator(make(), randn(*shape))
+    assert (actual - expected).abs().max() <= 0.02 * expected.abs().max()
