@@ -134,7 +134,7 @@ class Subgraph:
     def _make_integers(self, item: Any) -> int:
         if is_static(item):
             data = literal(item, DType.INT64)
-            if data.nbytes and abs(data.array()).max() not in _INT32_RANGE:
+            if data.nbytes and int(abs(data.array()).max()) not in _INT32_RANGE:
                 raise ExportError(f"A size at {self._source} is beyond Circle's int32: {item}.")
             return self._index(Value.constant(literal(item, DType.INT32)), {})
         if not isinstance(item, tuple):
