@@ -28,8 +28,8 @@ def lower(graph: Graph, options: Options, state: Mapping[str, Data] | None = Non
     arch = options.arch or "wormhole"
     fuse(graph, options.precision)
     program = Driver(Formats(graph, options.precision, arch), arch).run(graph, state or {})
-    drop_unused(program)
     move_transfers_to_the_ends(program)
+    drop_unused(program)
     plan_memory(program)
     verify_program(program)
     return program

@@ -99,5 +99,5 @@ def _pool(tt: Lowerer, function: str, x: Value, window: l1.Window, *args: Any, *
     pooled = tt.call(
         function, image, *window.image, list(window.kernel), list(window.stride), padding, *args, **options
     )
-    # ttnn may keep in L1 what the estimate did not.
-    return pooled if fits else tt.get(pooled)
+    # ttnn may keep in L1 what the estimate did not, and what it does slice comes back unflattened.
+    return pooled if fits else tt.reshape(tt.get(pooled), pooled.shape)
