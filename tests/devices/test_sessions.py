@@ -45,12 +45,13 @@ def test_weights_go_to_the_device_once(mlp, monkeypatch):
 
 
 def test_a_host_operator_is_announced_listed_and_run(mlp, sine_on_host):
-    with pytest.warns(TicoWarning, match=r"SIN at .*models\.py:\d+: ttnn has nothing like SIN"):
+    with pytest.warns(TicoWarning, match=r"SIN at .*models\.py:\d+: ttnn has nothing like SIN") as caught:
         session = tico.load(mlp, device="emulator", precision="fp32")
     with session:
         torch.testing.assert_close(session(X), Mlp()(X))
         (listed,) = session.report()["host_ops"]
     assert listed["operator"] == "SIN"
+    assert caught.pop(TicoWarning).filename == __file__
 
 
 def test_without_fallback_a_host_operator_is_refused(mlp, sine_on_host):

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import inspect
 import threading
+import traceback
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
-from tico.errors import DeviceError
+from tico.errors import DeviceError, TicoWarning
 from tico.lowering.program import Call, Program
 from tico.lowering.specs import Spec
 
@@ -25,6 +29,13 @@ def reason_of(error: Exception) -> str:
     # ttnn's assertions read "TT_FATAL @ file: condition\ninfo:\nwhat is wrong\nbacktrace:\n...".
     text = str(error).partition("backtrace:")[0]
     return (text.partition("\ninfo:\n")[2] or text).strip() or type(error).__name__
+
+
+def warn(message: str) -> None:
+    """Warn at the user's own line, so that Python's filters tell one `tico.load` from another."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    ours = takewhile(lambda frame: frame.f_globals.get("__name__", "").startswith("tico."), frames)
+    warnings.warn(message, TicoWarning, stacklevel=len(list(ours)) + 1)
 
 
 class Device(ABC):

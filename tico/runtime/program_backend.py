@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 import weakref
 from collections import Counter
 from collections.abc import Sequence
@@ -12,13 +11,13 @@ from typing import Any
 import torch
 
 from tico import lowering
-from tico.errors import DeviceError, TicoWarning
+from tico.errors import DeviceError
 from tico.ir import Graph, Model
 from tico.lowering.calls import FUNCTIONS
 from tico.lowering.program import Download, Program, Step
 from tico.runtime import report
 from tico.runtime.backend import Backend, Observer, Options, Runner
-from tico.runtime.device import Device
+from tico.runtime.device import Device, warn
 from tico.runtime.executor import Executor, Hook, Read
 from tico.runtime.store import Store
 from tico.runtime.tracing import Replayer, traceable
@@ -65,7 +64,7 @@ class ProgramBackend(Backend):
             raise DeviceError(f"These operators need the host, which fallback=False forbids:{listing}")
         if not self._announced.issuperset(counts):
             self._announced.update(counts)
-            warnings.warn(f"These operators run on the host, not on the device:{listing}", TicoWarning, stacklevel=2)
+            warn(f"These operators run on the host, not on the device:{listing}")
 
 
 class EmulatorBackend(ProgramBackend):

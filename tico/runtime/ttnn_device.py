@@ -8,18 +8,17 @@ import importlib.util
 import os
 import sys
 import threading
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tico.errors import DeviceError, TicoWarning
+from tico.errors import DeviceError
 from tico.lowering.program import Call, Program
 from tico.lowering.specs import Constant, Memory, Spec, Symbol
 from tico.runtime import ttnn_versions
-from tico.runtime.device import Device, Handle, reason_of
+from tico.runtime.device import Device, Handle, reason_of, warn
 
 if TYPE_CHECKING:
     import torch
@@ -131,7 +130,7 @@ class TtnnDevice(Device):
             version = "built from source"
         if version not in ttnn_versions.TESTED:
             advice = f"`pip install ttnn=={ttnn_versions.CURRENT}` gives the one that is"
-            warnings.warn(f"ttnn {version} is not tested with this release; {advice}.", TicoWarning, stacklevel=2)
+            warn(f"ttnn {version} is not tested with this release; {advice}.")
         return version
 
     def resolve(self, argument: Any) -> Any:
