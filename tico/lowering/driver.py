@@ -11,7 +11,7 @@ from tico.ir import Data, Graph, Node, Value, ops
 from tico.ir.spellings import spell
 from tico.lowering import l1
 from tico.lowering.calls import Refused, shared_operand
-from tico.lowering.constants import FoldingBuilder
+from tico.lowering.constants import FoldingBuilder, folded
 from tico.lowering.formats import Formats
 from tico.lowering.layouts import note_wishes
 from tico.lowering.lowerer import Lowerer
@@ -82,6 +82,10 @@ class Driver:
         self._lower_all(pieces)
 
     def _lower(self, node: Node) -> None:
+        if (constants := folded(node)) is not None:  # a piece of a spelling
+            for value, constant in zip(node.outputs, constants):
+                value.data = constant.data
+            return
         if all(value.numel == 0 for value in node.outputs):
             for value in node.outputs:
                 self.tt.bind(value, HostTensor(value.static_shape, str(value.dtype), constant=partial(_empty, value)))

@@ -102,10 +102,11 @@ class Lowerer(Calls):
         if isinstance(x, DeviceTensor):
             return self._convert(x, Spec(sizes, dtype or x.dtype, layout or x.layout, memory))
         require(x.numel != 0, "ttnn has no empty tensors")
+        self._lower_pieces_for(x)
         want = Spec(sizes or (1,), dtype or self.format(x), layout or self.layout_of(x), memory)
         if x.data is not None:
             return self.constant(x, Spec(want.shape, want.dtype, want.layout))
-        forms = self._forms_of(x)
+        forms = self.forms[x]
         sources = [tensor for tensor in forms.tensors if tensor.dtype in (want.dtype, forms.dtype)]
         if forms.host is not None and (bounds or not sources):
             return self._add(forms, self.upload(forms.host, Spec(want.shape, want.dtype, want.layout), bounds))
@@ -124,7 +125,8 @@ class Lowerer(Calls):
 
     def held(self, x: Value) -> list[DeviceTensor]:
         """The forms that `x` has on the device now. With none it is a constant or on the host, and any is free."""
-        return [] if x.data is not None else self._forms_of(x).tensors
+        self._lower_pieces_for(x)
+        return [] if x.data is not None else self.forms[x].tensors
 
     def layout_of(self, x: Value) -> Layout:
         """The layout that `x` can be had in for nothing. Given the choice, the one that the result's readers want.
@@ -201,7 +203,7 @@ class Lowerer(Calls):
             result = self.get(result)
         assert math.prod(map(int, result.shape)) == value.numel, f"{self.node} gave {result} for {value}"
         if isinstance(result, Value):
-            forms = self.forms[value] = self._forms_of(result)
+            forms = self.forms[value] = self.forms[result]
             forms.values.append(value)
             for tensor in forms.tensors:
                 self._label(tensor, value)
@@ -241,10 +243,9 @@ class Lowerer(Calls):
             if not self._attempts:
                 self._undo.clear()
 
-    def _forms_of(self, x: Value) -> Forms:
-        if x not in self.forms:
+    def _lower_pieces_for(self, x: Value) -> None:
+        if x.data is None and x not in self.forms:
             self._lower_pieces()
-        return self.forms[x]
 
     def _live_in_l1(self) -> list[Forms]:
         for forms in list(self._in_l1):

@@ -9,6 +9,7 @@ from tico.lowering.constants import fold_lazily
 from tico.lowering.fusion.activation import fuse_activation
 from tico.lowering.fusion.attention import fuse_attention
 from tico.lowering.fusion.attention_operands import absorb_scale, drop_known_mask, group_queries
+from tico.lowering.fusion.fixed_gather import drop_gather_in_order
 from tico.lowering.fusion.gelu import fuse_gelu
 from tico.lowering.fusion.head_padding import cancel_unpad, pad_heads, pad_in_weights, unpad_in_weights
 from tico.lowering.fusion.heads import find_heads, merge_heads
@@ -32,6 +33,7 @@ PATTERNS = [
     group_queries,
     drop_known_mask,
     matmul_to_linear,
+    drop_gather_in_order,
 ]
 _FOR_ATTENTION_KERNEL = [pad_heads, cancel_unpad, pad_in_weights, unpad_in_weights, scale_query_weights]
 

@@ -1,0 +1,82 @@
+"""Products, norms and activations: what fuses, and what only looks as if it would."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tests.lowering.harness import Net, calls, check
+from tico.lowering.specs import BFLOAT4_B, BFLOAT8_B
+
+SLOPE = math.sqrt(2 / math.pi)
+ACTIVATIONS = {
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "tanh gelu": lambda x: 0.5 * x * (1 + torch.tanh(SLOPE * (x + 0.044715 * torch.pow(x, 3.0)))),
+    "factored gelu": lambda x: x * 0.5 * (1 + torch.tanh(x * 0.7978845608 * (1 + 0.044715 * x * x))),
+    "erf gelu": lambda x: x * 0.5 * (1 + torch.erf(x / math.sqrt(2))),
+    "silu": lambda x: x * torch.sigmoid(x),
+}
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_bias_and_activation_go_into_linear(name):
+    net = Net(lambda m, x: ACTIVATIONS[name](x @ m.w + m.b), w=torch.randn(16, 40) / 4, b=torch.randn(40))
+    assert calls(net, torch.randn(2, 5, 16), precision="fp32") == {"linear": 1}
+
+
+def test_another_polynomial_is_no_gelu():
+    net = Net(lambda m, x: 0.5 * x * (1 + torch.tanh(SLOPE * (x + 0.05 * x * x * x))))
+    assert "gelu" not in calls(net, torch.randn(4, 8), precision="fp32")
+
+
+def test_result_that_is_read_twice_keeps_its_activation_apart():
+    net = Net(lambda m, x: (y := m.fc(x)) + F.gelu(y), fc=nn.Linear(8, 8))
+    assert calls(net, torch.randn(4, 8)) == {"linear": 1, "gelu": 1, "add": 1}
+
+
+def test_layer_scale_goes_into_the_weights():
+    net = Net(lambda m, x: m.fc(x) * m.scale, fc=nn.Linear(8, 12), scale=torch.randn(12))
+    assert calls(net, torch.randn(2, 4, 8), precision="fp32") == {"linear": 1}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_rms_norm_with_residual(dtype):
+    def forward(m, x, residual):
+        wide = (x + residual).float()
+        return m.weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(dtype)
+
+    net = Net(forward, weight=torch.randn(40, dtype=dtype))
+    assert calls(net, *torch.randn(2, 2, 5, 40, dtype=dtype).unbind()) == {"rms_norm": 1}
+
+
+def test_norm_over_another_axis_is_no_rms_norm():
+    net = Net(lambda m, x: x * torch.rsqrt(x.pow(2).mean(0, keepdim=True) + 1e-6))
+    assert "rms_norm" not in calls(net, torch.randn(6, 6), precision="fp32")
+
+
+def test_sum_that_goes_on_is_not_folded_into_the_norm():
+    net = Net(lambda m, x, y: m.norm(total := x + y) * total, norm=nn.LayerNorm(40))
+    assert calls(net, torch.randn(5, 40), torch.randn(5, 40)) == {"add": 1, "layer_norm": 1, "multiply": 1}
+
+
+@pytest.mark.parametrize(
+    "shapes", [((5, 7), (3, 7, 4)), ((2, 1, 5, 7), (3, 7, 4)), ((2, 3, 2, 5, 7), (2, 3, 2, 7, 4)), ((7,), (7, 4))]
+)
+def test_matmul_broadcasts(shapes):
+    found = calls(Net(lambda m, a, b: a @ b), *map(torch.randn, shapes), precision="fp32")
+    assert found["matmul"] == 1
+
+
+@pytest.mark.parametrize("function", [F.softmax, F.log_softmax])
+def test_softmax_of_large_numbers_on_an_inner_axis(function):
+    check(Net(lambda m, x: function(x, 1)), torch.randn(2, 5, 3) * 60, precision="fp32")
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [("bfp8", BFLOAT8_B), ("bfp4", BFLOAT4_B)])
+def test_block_floats_are_for_the_matrix_alone(precision, dtype):
+    program = check(nn.Linear(64, 32), torch.randn(4, 64), precision=precision)
+    assert [weight.tensor.shape for weight in program.weights if weight.tensor.dtype is dtype] == [(64, 32)]
+    assert len(program.weights) == 2
