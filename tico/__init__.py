@@ -1,0 +1,53 @@
+"""Export PyTorch models to Circle files, and run them on Tenstorrent hardware through ttnn.
+
+The names here, and those of `tico.passes`, `tico.extend` and `tico.testing`, are the public interface.
+Each is imported when first used, so `import tico` does not import torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from tico._version import __version__
+from tico.errors import DeviceError, ExportError, FileFormatError, InputError, TicoError, TicoWarning
+
+if TYPE_CHECKING:
+    from tico.circle_model import CircleModel
+    from tico.export.convert import convert, convert_from_exported_program, convert_from_pt2
+    from tico.runtime.session import Session, load
+
+_HOMES = {
+    "CircleModel": "tico.circle_model",
+    "Session": "tico.runtime.session",
+    "convert": "tico.export.convert",
+    "convert_from_exported_program": "tico.export.convert",
+    "convert_from_pt2": "tico.export.convert",
+    "load": "tico.runtime.session",
+}
+
+__all__ = [
+    "CircleModel",
+    "DeviceError",
+    "ExportError",
+    "FileFormatError",
+    "InputError",
+    "Session",
+    "TicoError",
+    "TicoWarning",
+    "__version__",
+    "convert",
+    "convert_from_exported_program",
+    "convert_from_pt2",
+    "load",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(_HOMES[name]), name)
+    if name in ("extend", "passes", "testing"):
+        return import_module(f"tico.{name}")
+    raise AttributeError(f"module 'tico' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

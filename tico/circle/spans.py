@@ -57,7 +57,8 @@ def fold_span(
         return None
     spelling = speller(node)
     if spelling is not None and len(results) == len(node.outputs):
-        if _is_spelling(list(zip(spelling.outputs, results)), dict(zip(spelling.inputs, operands))):
+        pairs = list(zip(spelling.outputs, results))
+        if _is_spelling(pairs, dict(zip(spelling.inputs, operands))):
             g.nodes.append(node)
             return node
     for value in operands:

@@ -99,32 +99,34 @@ class TensorData(Data):
         return self._tensor
 
     def chunks(self) -> Iterator[memoryview]:
-        if self.nbytes:
-            yield from _chunks(self._tensor)
+        return tensor_chunks(self._tensor)
 
     def _identity(self) -> Hashable:
         return storage_key(self._tensor)
 
 
-def storage_key(tensor: torch.Tensor) -> Hashable:
+def storage_key(tensor: torch.Tensor) -> tuple[Hashable, ...]:
     """Equal for tensors that are the same bytes in the same memory, as tied weights are."""
     order = None if tensor.is_contiguous() else (tuple(tensor.shape), tensor.stride())
     # data_ptr() counts as a write, and would copy a copy-on-write storage.
     return tensor.untyped_storage()._cdata, tensor.dtype, tensor.storage_offset(), tensor.numel(), order
 
 
-def _chunks(tensor: torch.Tensor) -> Iterator[memoryview]:
+def tensor_chunks(tensor: torch.Tensor) -> Iterator[memoryview]:
+    """A tensor's bytes in row-major order, copying little at a time."""
     import torch
 
+    if not tensor.numel():
+        return
     if tensor.nbytes <= _CHUNK_BYTES:
         copy = torch.empty(tensor.numel(), dtype=tensor.dtype)
         copy.view(tensor.shape).copy_(tensor)
         yield copy.view(torch.uint8).numpy().data
     elif len(tensor) == 1:
-        yield from _chunks(tensor[0])
+        yield from tensor_chunks(tensor[0])
     else:
         for part in tensor.split(max(1, _CHUNK_BYTES * len(tensor) // tensor.nbytes)):
-            yield from _chunks(part)
+            yield from tensor_chunks(part)
 
 
 def literal(numbers: Any, dtype: DType) -> Data:

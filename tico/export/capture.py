@@ -1,0 +1,117 @@
+"""Running `torch.export`, and saying in the user's terms why it failed."""
+
+import dataclasses
+import inspect
+import logging
+import traceback
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, redirect_stderr
+from io import StringIO
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from tico.errors import ExportError, InputError, TicoWarning
+from tico.export.sources import is_library
+from tico.ir.data import storage_key
+
+_DATA_DEPENDENT = (
+    "its control flow or a shape depends on the values in a tensor, and an exported graph has one path and known "
+    "shapes. Use torch.where or a mask instead"
+)
+
+
+@contextmanager
+def quiet_torch() -> Iterator[None]:
+    """On a failure torch logs and prints whole graphs, which would bury the one error that we raise."""
+    before = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(), redirect_stderr(StringIO()):
+            warnings.filterwarnings("ignore", category=FutureWarning)
+            yield
+    finally:
+        logging.disable(before)
+
+
+def explain(error: BaseException, doing: str) -> ExportError:
+    """One error with the cause, and the last line of the user's own code that ran."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not is_library(frame.filename)]
+    where = f"\n  {frames[-1].filename}:{frames[-1].lineno}: {frames[-1].line}" if frames else ""
+    if "DataDependent" in type(error).__name__ or "data-dependent" in str(error)[:300].lower():
+        return ExportError(f"{doing}: {_DATA_DEPENDENT}.{where}")
+    cause = "\n".join(str(error).strip().splitlines()[:12])
+    return ExportError(f"{doing}: {type(error).__name__}: {cause}{where}")
+
+
+def _register_dataclasses(item: Any) -> None:
+    """torch.export only takes the dataclasses that it has been told of."""
+    for leaf in pytree.tree_leaves(item):
+        if dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
+            if type(leaf) not in pytree.SUPPORTED_NODES:
+                torch.export.register_dataclass(type(leaf))
+            _register_dataclasses([getattr(leaf, field.name) for field in dataclasses.fields(leaf)])
+
+
+def _plain_examples(examples: Any) -> Any:
+    """Contiguous, and each in its own memory: given one tensor twice, the capture would read only one input."""
+    seen = set()
+
+    def plain(tensor: torch.Tensor) -> torch.Tensor:
+        storage = storage_key(tensor)[0]
+        if storage in seen or not tensor.is_contiguous() or tensor.storage_offset() or tensor.is_inference():
+            return tensor.detach().clone(memory_format=torch.contiguous_format)
+        seen.add(storage)
+        return tensor.detach()
+
+    return pytree.tree_map_only(torch.Tensor, plain, examples)
+
+
+def _positional_names(module: torch.nn.Module) -> list[str]:
+    parameters = inspect.signature(module.forward).parameters.values()
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+
+
+def capture(
+    module: torch.nn.Module,
+    args: Any,
+    kwargs: Mapping[str, Any] | None,
+    dynamic_shapes: Any = None,
+    strict: bool = False,
+) -> tuple[ExportedProgram, list[str]]:
+    """The program, and the parameters of `forward` that can be given by position."""
+    if not isinstance(module, torch.nn.Module):
+        raise InputError(f"Expected a torch.nn.Module, got {type(module).__name__}. Pass an instance of your model.")
+    if module.training:
+        message = f"{type(module).__name__} is in training mode, and is exported so. For inference, call .eval() first."
+        warnings.warn(message, TicoWarning, stacklevel=3)
+    examples = (tuple(args) if isinstance(args, tuple | list) else (args,), dict(kwargs or {}))
+    _register_dataclasses(examples)
+    hook = None if strict else module.register_forward_hook(lambda _, __, result: _register_dataclasses(result))
+    try:
+        with quiet_torch(), torch.no_grad():
+            program = torch.export.export(
+                module, *_plain_examples(examples), dynamic_shapes=dynamic_shapes, strict=strict
+            )
+    except Exception as error:
+        raise explain(error, f"torch.export cannot capture {type(module).__name__}") from error
+    finally:
+        if hook is not None:
+            hook.remove()
+    return program, _positional_names(module)
+
+
+def load_pt2(path: str) -> ExportedProgram:
+    try:
+        with open(path, "rb") as file, quiet_torch():
+            return torch.export.load(file)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    except Exception as error:
+        raise InputError(
+            f"{path} is not a program that torch {torch.__version__} can load ({type(error).__name__}). "
+            "Write it with torch.export.save, from the same version of torch."
+        ) from error

@@ -1,0 +1,95 @@
+"""`tico.convert` and its kin."""
+
+import os
+import sys
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from tico.circle_model import CircleModel
+from tico.errors import InputError
+from tico.export.capture import capture, load_pt2
+from tico.export.decompose import decomposed
+from tico.export.importer import Weights, import_program
+from tico.files import PathLike
+from tico.ir import Model, check_graph
+from tico.ir.model import DEFAULT_ENTRY
+from tico.passes import PassBase, registry
+from tico.passes._manager import run_passes
+from tico.rewrites import REWRITES, simplify
+
+Passes = Sequence[PassBase | type[PassBase]] | None
+
+
+def convert(
+    module: torch.nn.Module,
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    strict: bool = False,
+    passes: Passes = None,
+    *,
+    disable: Collection[str] = (),
+    trace_passes: bool = False,
+) -> CircleModel:
+    """Export a module, given example arguments. The module and the arguments are not changed.
+
+    Args:
+        dynamic_shapes, strict: As in `torch.export.export`.
+        passes: More passes, which run with the registered ones.
+        disable: Names of passes and rewrites to switch off.
+        trace_passes: Print what each pass changes, to stderr.
+    """
+    program, positional = capture(module, args, kwargs, dynamic_shapes, strict)
+    return CircleModel(to_model(decomposed(program, ours=True), passes, disable, trace_passes, positional))
+
+
+def convert_from_exported_program(
+    program: ExportedProgram, passes: Passes = None, *, disable: Collection[str] = (), trace_passes: bool = False
+) -> CircleModel:
+    """As `convert`, from the result of `torch.export.export`, which is not changed."""
+    if not isinstance(program, ExportedProgram):
+        raise InputError(
+            f"Expected an ExportedProgram, got {type(program).__name__}. For a module, use tico.convert()."
+        )
+    return CircleModel(to_model(decomposed(program, ours=False), passes, disable, trace_passes))
+
+
+def convert_from_pt2(
+    path: PathLike, passes: Passes = None, *, disable: Collection[str] = (), trace_passes: bool = False
+) -> CircleModel:
+    """As `convert`, from a file of `torch.export.save`. Opening such a file can run code from it."""
+    return convert_from_exported_program(load_pt2(os.fspath(path)), passes, disable=disable, trace_passes=trace_passes)
+
+
+def _chosen_passes(extra: Passes, disable: Collection[str]) -> list[PassBase]:
+    chosen = []
+    for item in (*registry.values(), *(extra or ())):
+        one = item() if isinstance(item, type) and issubclass(item, PassBase) else item
+        if not isinstance(one, PassBase):
+            raise InputError(f"{item!r} is no pass. Derive it from tico.passes.PassBase.")
+        chosen.append(one)
+    known = [*(one.name for one in chosen), *(rule.name for rule in REWRITES)]
+    if unknown := [name for name in disable if name not in known]:
+        raise InputError(f"There is no pass or rewrite {unknown[0]!r} to disable. There are: {', '.join(known)}.")
+    return [one for one in chosen if one.name not in disable]
+
+
+def to_model(
+    program: ExportedProgram,
+    passes: Passes = None,
+    disable: Collection[str] = (),
+    trace_passes: bool = False,
+    positional: Sequence[str] = (),
+) -> Model:
+    """`program` is decomposed, and is changed. `positional` names the parameters of `forward` that need no keyword."""
+    disable = [disable] if isinstance(disable, str) else disable
+    run_passes(
+        program, _chosen_passes(passes, disable), (lambda text: print(text, file=sys.stderr)) if trace_passes else None
+    )
+    entry, state = import_program(program, Weights(), positional)
+    simplify(entry.graph, disable)
+    check_graph(entry.graph)
+    return Model({DEFAULT_ENTRY: entry}, state)

@@ -1,0 +1,47 @@
+"""Bringing a program down to operators that have converters, with every change in place made explicit."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+import tico.export.converters  # noqa: F401 (they register themselves)
+from tico.export.capture import explain, quiet_torch
+from tico.export.registry import CONVERTERS, DECOMPOSITIONS
+from tico.passes._editing import is_functional
+
+
+@cache
+def _torch_decompositions() -> dict[Any, Callable[..., Any]]:
+    return torch.export.default_decompositions().materialize()
+
+
+def _can_be_kept(operator: Any) -> bool:
+    """The second trace cannot keep a composite operator that may return its input or a view of it."""
+    may_alias = any(argument.alias_info for argument in operator._schema.arguments)
+    may_alias |= torch.Tag.maybe_aliasing_or_mutating in operator.tags
+    return not (may_alias and operator._can_decompose())
+
+
+def _table() -> dict[Any, Callable[..., Any]]:
+    known = _torch_decompositions() | DECOMPOSITIONS
+    return {op: function for op, function in known.items() if op not in CONVERTERS or not _can_be_kept(op)}
+
+
+def _is_ready(program: ExportedProgram) -> bool:
+    operators = {node.target for node in program.graph.nodes if isinstance(node.target, torch._ops.OperatorBase)}
+    return operators <= CONVERTERS.keys() and is_functional(program)
+
+
+def decomposed(program: ExportedProgram, *, ours: bool) -> ExportedProgram:
+    """A program that passes may change. One that is `ours` and needs nothing is spared the second trace."""
+    if not (ours and _is_ready(program)):
+        try:
+            with quiet_torch():
+                program = program.run_decompositions(_table())
+        except Exception as error:
+            raise explain(error, "torch cannot decompose the captured model") from error
+    program._state_dict, program._constants = dict(program.state_dict), dict(program.constants)
+    return program

@@ -1,0 +1,264 @@
+"""From a decomposed ExportedProgram to a Graph, one converter a node."""
+
+import operator
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+
+from tico.errors import ExportError
+from tico.export.registry import CONVERTERS, Converting, Unsupported, require
+from tico.export.signature import constant, parameters_of, tensor_names, to_tree
+from tico.export.sources import source_of
+from tico.export.symbols import DATA_DEPENDENT, Symbols
+from tico.ir import (
+    Data,
+    DType,
+    DynamicDimension,
+    Entry,
+    Graph,
+    GraphError,
+    Origin,
+    Source,
+    Sym,
+    TensorData,
+    Tree,
+    Type,
+    Value,
+)
+from tico.ir.data import storage_key
+from tico.ir.ops.declare import same_shape
+from tico.ir.rewrite import set_origin
+from tico.passes._editing import stored_tensor
+
+_REFUSALS = (Unsupported, DynamicDimension, GraphError)
+_STATE_CHANGES = ("BUFFER_MUTATION", "PARAMETER_MUTATION")
+
+
+class _Missing:
+    """The result of a call that was refused, where not even its type is known."""
+
+
+class _FollowsRefusal(Exception):
+    pass
+
+
+def dtype_of(dtype: torch.dtype) -> DType:
+    try:
+        return DType.from_torch(dtype)
+    except ValueError:
+        raise Unsupported(f"Circle has no arithmetic in {dtype}") from None
+
+
+class Weights:
+    """Snapshots of a module's tensors, so that training on does not change an exported model. Tied ones share one."""
+
+    def __init__(self) -> None:
+        self._taken: dict[Hashable, tuple[Tensor, Data]] = {}
+
+    def snapshot(self, tensor: Tensor) -> Data:
+        require(
+            not tensor.is_meta and tensor.layout is torch.strided, "it holds no dense values; load the weights first"
+        )
+        dtype_of(tensor.dtype)
+        key = (storage_key(tensor), tensor.shape)
+        if key not in self._taken:
+            plain = tensor.detach().cpu()
+            try:
+                copy = torch._lazy_clone(plain)  # copies only if one of the two is written to
+            except RuntimeError:
+                copy = plain.clone()
+            self._taken[key] = tensor, TensorData(copy)
+        return self._taken[key][1]
+
+
+class _Importer:
+    def __init__(self, program: ExportedProgram, weights: Weights) -> None:
+        self.program, self.weights = program, weights
+        self.g = Converting()
+        self.symbols = Symbols(program)
+        self.values: dict[fx.Node, Any] = {}
+        self.refusals: list[tuple[Source, str]] = []
+        self.inputs: dict[str, Value] = {}
+        self.input_leaves: list[Tree] = []
+        self.state: dict[str, Value] = {}
+        self.initial: dict[str, Data] = {}
+        self.constants: dict[Data, Value] = {}
+        specs = program.graph_signature.output_specs
+        self.changed = [spec.target for spec in specs if spec.kind.name in _STATE_CHANGES]
+
+    def type_of(self, fake: Tensor) -> Type:
+        require(fake.layout is torch.strided, "sparse tensors are not supported")
+        return Type(tuple(map(self.symbols.dim, fake.shape)), dtype_of(fake.dtype))
+
+    def placeholder(self, node: fx.Node, spec: Any) -> Any:
+        fake = node.meta.get("val")
+        if spec.kind is not InputKind.USER_INPUT:
+            require(isinstance(fake, Tensor) and spec.target, "only tensors can be stored")
+            return self.stored(spec.target) if node.users or spec.target in self.changed else None
+        if not isinstance(fake, Tensor):
+            require(not isinstance(fake, torch.SymInt), "an int argument cannot be dynamic; pass it as a tensor")
+            self.input_leaves.append(constant(getattr(spec.arg, "value", fake)))
+            return self.input_leaves[-1].value
+        self.input_leaves.append(Tree("tensor", len(self.inputs)))
+        self.inputs[node.name] = Value(tuple(map(self.symbols.declare, fake.shape)), dtype_of(fake.dtype))
+        return self.inputs[node.name]
+
+    def stored(self, name: str) -> Value:
+        tensor = stored_tensor(self.program, name)
+        data = self.weights.snapshot(tensor)
+        if name not in self.changed:
+            shared = (
+                other
+                for other in self.changed
+                if storage_key(stored_tensor(self.program, other))[0] == storage_key(tensor)[0]
+            )
+            require(not any(shared), "it shares memory with a buffer that forward() changes")
+            return self.constants.setdefault(data, Value.constant(data, name))
+        self.initial[name], self.state[name] = data, Value(data.shape, data.dtype, name=name)
+        return self.state[name]
+
+    def argument(self, item: Any) -> Any:
+        if isinstance(item, list | tuple):
+            return [self.argument(part) for part in item]
+        if isinstance(item, torch.dtype):
+            return dtype_of(item)
+        require(not isinstance(item, complex), "Circle has no complex arithmetic")
+        value = self.values[item] if isinstance(item, fx.Node) else item
+        if value is _Missing:
+            raise _FollowsRefusal
+        if isinstance(value, Unsupported):
+            raise value
+        return value
+
+    def call(self, node: fx.Node) -> Any:
+        fake: Any = node.meta.get("val")
+        if node.target is operator.getitem:
+            return self.argument(node.args[0])[node.args[1]]
+        if isinstance(fake, torch.SymInt | torch.SymFloat | torch.SymBool | int | float):
+            return self.number(fake)
+        target: Any = node.target
+        require(target in CONVERTERS, why_missing(target))
+        args, kwargs = [], {}
+        for place, parameter in enumerate(target._schema.arguments):
+            item = (
+                node.args[place] if place < len(node.args) else node.kwargs.get(parameter.name, parameter.default_value)
+            )
+            if parameter.kwarg_only:
+                kwargs[parameter.name] = self.argument(item)
+            else:
+                args.append(self.argument(item))
+        several = isinstance(fake, list | tuple)
+        self.g.call, self.g.source = node, source_of(node)
+        self.g.results = [self.type_of(x) if isinstance(x, Tensor) else None for x in (fake if several else [fake])]
+        made = CONVERTERS[target](self.g, *args, **kwargs)
+        for place, (value, expected) in enumerate(zip(made if several else [made], self.g.results, strict=True)):
+            if expected is not None and (not several or self.g.wanted(place)):
+                fits = (
+                    isinstance(value, Value)
+                    and value.dtype is expected.dtype
+                    and same_shape(value.shape, expected.shape)
+                )
+                require(fits, f"PyTorch gives {expected}, and its converter {getattr(value, 'type', value)}")
+        return made
+
+    def number(self, fake: Any) -> Any:
+        """A number that cannot be had is only a fault where a tensor is computed from it."""
+        try:
+            if isinstance(fake, int | float | torch.SymInt):
+                return self.symbols.dim(fake) if isinstance(fake, torch.SymInt) else fake
+            known = not torch.fx.experimental.symbolic_shapes.free_unbacked_symbols(fake)
+            return Unsupported("it computes a float or a bool from a dynamic size" if known else DATA_DEPENDENT)
+        except Unsupported as refusal:
+            return refusal
+
+    def stand_in(self, fake: Any) -> Any:
+        """Lets the conversion go on, so that every refusal is found at once."""
+        try:
+            if isinstance(fake, list | tuple):
+                return [self.stand_in(part) for part in fake]
+            return Value(*self.type_of(fake)) if isinstance(fake, Tensor) else _Missing
+        except Unsupported:
+            return _Missing
+
+    def convert_nodes(self) -> None:
+        specs = iter(self.program.graph_signature.input_specs)
+        for node in self.program.graph.nodes:
+            self.values[node] = _Missing
+            try:
+                if node.op == "placeholder":
+                    self.values[node] = self.placeholder(node, next(specs))
+                elif node.op == "call_function":
+                    self.values[node] = value = self.call(node)
+                    if isinstance(value, Value):
+                        set_origin(value, Origin(node.name))
+            except (*_REFUSALS, _FollowsRefusal) as refusal:
+                if not isinstance(refusal, _FollowsRefusal):
+                    self.refusals.append((source_of(node), str(refusal)))
+                self.values[node] = self.stand_in(node.meta.get("val"))
+        if self.refusals:
+            raise ExportError(_listing(self.refusals))
+
+    def entry(self, positional: Sequence[str]) -> Entry:
+        outputs: list[Value] = []
+        leaves, written, after = [], {}, {}
+        (end,) = self.program.graph.find_nodes(op="output")
+        for spec, item in zip(self.program.graph_signature.output_specs, end.args[0]):
+            value = self.argument(item)
+            if spec.kind is OutputKind.USER_OUTPUT and isinstance(value, Value | Sym):
+                leaves.append(Tree("tensor" if isinstance(value, Value) else "number", len(outputs)))
+                outputs.append(value if isinstance(value, Value) else self.g.constant(value, DType.INT64))
+            elif spec.kind is OutputKind.USER_OUTPUT:
+                leaves.append(constant(value))
+            elif spec.kind is OutputKind.USER_INPUT_MUTATION:
+                written[spec.target] = self.assigned(self.inputs[spec.target], value)
+            else:
+                require(spec.kind.name in _STATE_CHANGES, f"The program has a {spec.kind.name} output, as in training.")
+                after[spec.target] = self.assigned(self.state[spec.target], value)
+
+        parameters = parameters_of(self.program, self.input_leaves, positional)
+        inputs = list(self.inputs.values())
+        for place, name in tensor_names([(p.name, p.tree) for p in parameters]).items():
+            inputs[place].name = name
+        result = to_tree(self.program.call_spec.out_spec, iter(leaves))
+        names = list(tensor_names([("" if result.keys else "output", result)]).values())
+        names += [f"written:{self.inputs[name].name}" for name in written]
+        places = {list(self.inputs).index(name): len(outputs) + i for i, name in enumerate(written)}
+        state = {name: (before, after[name]) for name, before in self.state.items()}
+        graph = Graph(inputs, self.g.nodes, [*outputs, *written.values()], state)
+        return Entry(graph, parameters, result, names, places)
+
+    def assigned(self, old: Value, new: Value) -> Value:
+        """As `old.copy_(new)` leaves it."""
+        return self.g.broadcast_to(self.g.cast(new, old.dtype), old.shape)
+
+
+def why_missing(target: Any) -> str:
+    tags = getattr(target, "tags", ())
+    if torch.Tag.nondeterministic_seeded in tags:
+        return "it draws random numbers; pass them in as an input, or call .eval() to switch dropout off"
+    if torch.Tag.dynamic_output_shape in tags or torch.Tag.data_dependent_output in tags:
+        return DATA_DEPENDENT
+    return "it has no converter"
+
+
+def _listing(refusals: list[tuple[Source, str]]) -> str:
+    counts = Counter((source.op, reason, str(source), source.text) for source, reason in refusals)
+    lines = [f"The model cannot be exported, for {len(counts)} {'reason' if len(counts) == 1 else 'reasons'}:"]
+    for (op, reason, where, text), times in counts.items():
+        lines += [f"  {op}: {reason}{f' ({times} times)' if times > 1 else ''}", f"    {where}: {text}".rstrip(": ")]
+    advice = "Write these lines with operators that `tt-export ops` lists, or register your own through tico.extend."
+    return "\n".join([*lines, advice])
+
+
+def import_program(
+    program: ExportedProgram, weights: Weights, positional: Sequence[str] = ()
+) -> tuple[Entry, dict[str, Data]]:
+    """The entry point, and the first value of each state. Raises one ExportError that lists every refusal."""
+    importer = _Importer(program, weights)
+    importer.convert_nodes()
+    return importer.entry(positional), importer.initial

@@ -1,0 +1,68 @@
+"""The tables of converters and decompositions, and the Builder that a converter gets."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import fx
+
+from tico.errors import ExportError
+from tico.ir import Builder, Type
+
+aten = torch.ops.aten
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+CONVERTERS: dict[Any, Callable[..., Any]] = {}
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
+"""Used before torch's own, for operators that have no converter."""
+
+
+class Unsupported(ExportError):
+    """A converter cannot give what PyTorch gives for these arguments. The message says why."""
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise Unsupported(reason)
+
+
+class Converting(Builder):
+    """Knows the call that is being converted."""
+
+    call: fx.Node
+    results: list[Type | None]
+    """What PyTorch gives for it. The converter's results are checked against these."""
+
+    @property
+    def result(self) -> Type:
+        assert self.results[0] is not None
+        return self.results[0]
+
+    def wanted(self, index: int) -> bool:
+        """Whether anything reads this one of several results. A converter may give None for the others."""
+        return any(user.args[1:] == (index,) and user.users for user in self.call.users)
+
+
+def _registers(table: dict[Any, Callable[..., Any]], operators: tuple[Any, ...]) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        for operator in operators:
+            is_packet = isinstance(operator, torch._ops.OpOverloadPacket)
+            overloads = [getattr(operator, name) for name in operator.overloads()] if is_packet else [operator]
+            table.update(dict.fromkeys(overloads, function))
+        return function
+
+    return register
+
+
+def converts(*operators: Any) -> Callable[[Function], Function]:
+    """Register a converter. It gets a Builder and then every argument of the operator's schema, defaults too.
+
+    Tensors are Values, dtypes are DTypes, and symbolic integers are dimensions.
+    """
+    return _registers(CONVERTERS, operators)
+
+
+def decomposes(*operators: Any) -> Callable[[Function], Function]:
+    """Register a function that computes an operator from other torch operators."""
+    return _registers(DECOMPOSITIONS, operators)

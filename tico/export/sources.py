@@ -1,0 +1,52 @@
+"""The line of the user's model that an fx node came from."""
+
+import re
+import sysconfig
+from functools import lru_cache
+from pathlib import Path
+
+import torch
+from torch import fx
+
+from tico.ir import Source
+
+_FRAME = re.compile(r'File "([^"]+)", line (\d+), in [^\n]*\n?(?!\s*File ")([^\n]*)')
+_LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[1])
+_STANDARD = Path(sysconfig.get_paths()["stdlib"])
+
+
+@lru_cache(1024)
+def is_library(file: str) -> bool:
+    """Whether a file is torch's, Python's or ours, and so not what a user would look at."""
+    path = Path(file)
+    if file.startswith(("<eval_with_key", "<frozen")) or any(path.is_relative_to(root) for root in _LIBRARIES):
+        return True
+    return path.is_relative_to(_STANDARD) and not {"site-packages", "dist-packages"} & set(path.parts)
+
+
+@lru_cache(1024)
+def _relative(file: str) -> str:
+    """From the top of its package, so that a file says nothing of the machine or the folder that it was made in."""
+    path = Path(file)
+    root = next((parent for parent in path.parents if not (parent / "__init__.py").exists()), path.parent)
+    return path.relative_to(root).as_posix()
+
+
+@lru_cache(4096)
+def _innermost(trace: str) -> tuple[str, int, str]:
+    frames = _FRAME.findall(trace)
+    frames = [frame for frame in frames if not is_library(frame[0])] or [f for f in frames if f[0].endswith(".py")]
+    if not frames:
+        return "", 0, ""
+    file, line, text = frames[-1]
+    return _relative(file), int(line), text.strip()
+
+
+def operator_name(target: object) -> str:
+    return str(target) if isinstance(target, torch._ops.OpOverload) else getattr(target, "__name__", str(target))
+
+
+def source_of(node: fx.Node) -> Source:
+    modules = list(node.meta.get("nn_module_stack", {}).values())
+    path = modules[-1][0] if modules else ""
+    return Source(*_innermost(node.meta.get("stack_trace") or ""), path, operator_name(node.target))

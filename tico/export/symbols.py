@@ -1,0 +1,55 @@
+"""From torch's symbolic integers to dimensions."""
+
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from tico.export.registry import Unsupported
+from tico.ir import Dim
+from tico.ir.dims import ceildiv, floordiv, maximum, minimum, product, symbol
+
+DATA_DEPENDENT = "a shape or a Python number here depends on the values in a tensor"
+
+_FUNCTIONS: dict[str, Callable[..., Dim]] = {
+    "Add": lambda *terms: sum(terms),
+    "Mul": lambda *factors: product(factors),
+    "Max": lambda *dims: reduce(maximum, dims),
+    "Min": lambda *dims: reduce(minimum, dims),
+    "CeilDiv": ceildiv,
+    **dict.fromkeys(("FloorDiv", "CleanDiv"), floordiv),
+    **dict.fromkeys(("Mod", "PythonMod"), lambda a, b: a % b),
+    **dict.fromkeys(("Pow", "PowByNatural"), lambda base, power: product([base] * power)),
+}
+
+
+class Symbols:
+    def __init__(self, program: ExportedProgram) -> None:
+        self._ranges = program.range_constraints
+        self._known: dict[Any, Dim] = {}
+
+    def declare(self, size: int | torch.SymInt) -> Dim:
+        """A dimension of an input. Only these bring new symbols."""
+        for free in () if isinstance(size, int) else size.node.expr.free_symbols - self._known.keys():
+            reach = self._ranges.get(free) or size.node.shape_env.var_to_range[free]
+            # torch traces as if no size were 0 or 1, and lets 1 through when the program runs.
+            low = 1 if reach.lower <= 2 else int(reach.lower)
+            high = int(reach.upper) if reach.upper < 2**31 else None
+            self._known[free] = symbol(f"s{len(self._known)}", low, high)
+        return self.dim(size)
+
+    def dim(self, size: int | torch.SymInt) -> Dim:
+        return size if isinstance(size, int) else self.expression(size.node.expr)
+
+    def expression(self, expr: Any) -> Dim:
+        if expr.is_Integer:
+            return int(expr)
+        if expr in self._known:
+            return self._known[expr]
+        if expr.free_symbols - self._known.keys():
+            raise Unsupported(DATA_DEPENDENT)
+        if type(expr).__name__ not in _FUNCTIONS:
+            raise Unsupported(f"the dynamic size {expr} is not integer arithmetic")
+        return _FUNCTIONS[type(expr).__name__](*map(self.expression, expr.args))

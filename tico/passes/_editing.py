@@ -1,0 +1,119 @@
+"""What the passes share for reading and editing an ExportedProgram."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+
+from tico.passes.base import PassResult
+
+aten = torch.ops.aten
+
+_MOST_CONSTANT_ELEMENTS = 1 << 20
+
+
+def calls(program: ExportedProgram, targets: Iterable[Any]) -> list[fx.Node]:
+    wanted = set(targets)
+    return [node for node in program.graph.nodes if node.op == "call_function" and node.target in wanted]
+
+
+def arguments(node: fx.Node) -> list[Any]:
+    """Every argument of an ATen call in the schema's order, with defaults filled in."""
+    schema: Any = node.target._schema  # type: ignore[union-attr]
+    rest = schema.arguments[len(node.args) :]
+    return [*node.args, *(node.kwargs.get(argument.name, argument.default_value) for argument in rest)]
+
+
+def example(item: Any) -> Any:
+    """The fake tensor or symbolic number that a node stands for."""
+    return item.meta["val"] if isinstance(item, fx.Node) else item
+
+
+def static_shape(node: fx.Node) -> tuple[int, ...] | None:
+    shape = tuple(example(node).shape)
+    return shape if all(isinstance(dim, int) for dim in shape) else None
+
+
+def writes_in_place(node: fx.Node) -> bool:
+    schema = getattr(node.target, "_schema", None)
+    return schema is not None and schema.is_mutable and node.target is not aten.detach_.default
+
+
+def is_functional(program: ExportedProgram) -> bool:
+    """Only then are a copy and its original interchangeable. `convert` always gives passes such a program."""
+    return not any(writes_in_place(node) or node.op == "get_attr" for node in program.graph.nodes)
+
+
+def infer_example(node: fx.Node) -> None:
+    args, kwargs = fx.map_arg((node.args, node.kwargs), example)
+    fakes = (example(other) for other in node.graph.nodes if "val" in other.meta)
+    mode = next((fake.fake_mode for fake in fakes if hasattr(fake, "fake_mode")), None)
+    with mode or torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
+        node.meta["val"] = node.target(*args, **kwargs)  # type: ignore[operator]
+
+
+def insert(before: fx.Node, target: Callable[..., Any], *args: Any) -> fx.Node:
+    """A new call that counts as coming from the same line of source as `before`."""
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(target, args)
+    node.meta.update(before.meta)
+    infer_example(node)
+    return node
+
+
+def replace(program: ExportedProgram, old: fx.Node, new: fx.Node) -> None:
+    if any(user.op == "output" for user in old.users):
+        for spec in program.graph_signature.output_specs:
+            if spec.arg.name == old.name:
+                spec.arg = type(spec.arg)(new.name)  # type: ignore[call-arg]
+    old.replace_all_uses_with(new)
+    program.graph.erase_node(old)
+
+
+def finish(program: ExportedProgram, modified: bool) -> PassResult:
+    if modified:
+        program.graph.eliminate_dead_code()
+        program.graph_module.recompile()
+    return PassResult(modified)
+
+
+def stored_tensor(program: ExportedProgram, target: str) -> Any:
+    """A parameter, buffer or constant by its name in the module."""
+    return program.state_dict[target] if target in program.state_dict else program.constants[target]
+
+
+class Constants:
+    """Evaluates the small tensors that depend on no input and on no buffer that changes."""
+
+    def __init__(self, program: ExportedProgram) -> None:
+        signature = program.graph_signature
+        changed = {spec.target for spec in signature.output_specs}
+        self._functional = is_functional(program)
+        self._values: dict[fx.Node, Tensor | None] = {}
+        self._stored = {
+            spec.arg.name: stored_tensor(program, spec.target)
+            for spec in signature.input_specs
+            if spec.kind is not InputKind.USER_INPUT and spec.target and spec.target not in changed
+        }
+
+    def __call__(self, node: fx.Node, depth: int = 32) -> Tensor | None:
+        if node not in self._values:
+            self._values[node] = self._evaluate(node, depth) if self._functional and depth else None
+        return self._values[node]
+
+    def _evaluate(self, node: fx.Node, depth: int) -> Tensor | None:
+        fake = node.meta.get("val")
+        if not isinstance(fake, Tensor) or static_shape(node) is None or fake.numel() > _MOST_CONSTANT_ELEMENTS:
+            return None
+        if node.op == "placeholder":
+            return self._stored.get(node.name)
+        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", [torch.Tag.nondeterministic_seeded]):
+            return None
+        if any(self(operand, depth - 1) is None for operand in node.all_input_nodes):
+            return None
+        args, kwargs = fx.map_arg((node.args, node.kwargs), self._values.__getitem__)
+        with torch.no_grad():
+            return node.target(*args, **kwargs)  # type: ignore[operator]

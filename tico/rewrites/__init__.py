@@ -1,0 +1,33 @@
+"""Rewrites that leave a clean Graph, one a file. None changes what the Graph computes, but for float rounding."""
+
+from collections.abc import Collection
+
+from tico.ir import Graph, Rewrite, rewrite
+from tico.rewrites.absorb_transposes import absorb_transposes
+from tico.rewrites.fold_constants import fold_constants
+from tico.rewrites.fold_scale_and_shift import fold_scale_and_shift
+from tico.rewrites.fuse_activations import fuse_activations
+from tico.rewrites.merge_movement import merge_movement
+from tico.rewrites.remove_empty import remove_empty
+from tico.rewrites.remove_identities import remove_identities
+from tico.rewrites.share_subexpressions import share_subexpressions
+from tico.rewrites.sink_broadcasts import sink_broadcasts
+from tico.rewrites.sink_transposes import sink_transposes
+
+REWRITES: list[Rewrite] = [
+    remove_empty,
+    remove_identities,
+    fold_constants,
+    merge_movement,
+    sink_broadcasts,
+    absorb_transposes,
+    sink_transposes,
+    fold_scale_and_shift,
+    fuse_activations,
+    share_subexpressions,
+]
+
+
+def simplify(graph: Graph, disable: Collection[str] = ()) -> None:
+    """Apply every rewrite whose name is not in `disable`, in place, until none matches."""
+    rewrite(graph, [rule for rule in REWRITES if rule.name not in disable])

@@ -1,0 +1,46 @@
+"""From the arguments of `tico.load` to a backend."""
+
+import sys
+from importlib import import_module
+
+from tico.errors import InputError
+from tico.ir import Model
+from tico.runtime.backend import Backend, Options
+
+DEVICES = {
+    "cpu": ("tico.runtime.cpu", "CpuBackend"),
+    "emulator": ("tico.runtime.program_backend", "EmulatorBackend"),
+    "mock": ("tico.runtime.program_backend", "MockBackend"),
+    "ttnn": ("tico.runtime.program_backend", "TtnnBackend"),
+}
+PRECISIONS = ("bf16", "fp32", "bfp8", "bfp4")
+ARCHITECTURES = ("wormhole", "blackhole")
+
+
+def _require_one_of(name: str, given: object, choices: tuple[object, ...]) -> None:
+    if given not in choices:
+        raise InputError(f"{name} is {given!r}. Choose one of: {', '.join(map(str, choices))}.")
+
+
+def checked_options(options: Options) -> Options:
+    _require_one_of("precision", options.precision, PRECISIONS)
+    _require_one_of("arch", options.arch, (*ARCHITECTURES, None))
+    if options.timeout is not None and not (isinstance(options.timeout, int | float) and options.timeout > 0):
+        raise InputError(f"timeout is {options.timeout!r}. Give a positive number of seconds, or None.")
+    return options
+
+
+def choose_device(device: str) -> str:
+    _require_one_of("device", device, ("auto", *DEVICES))
+    if device != "auto":
+        return device
+    from tico.runtime.card import card_present
+
+    chosen, why = ("ttnn", "found a Tenstorrent card") if card_present() else ("cpu", "found no card with ttnn")
+    print(f"tico: {why}, so running on {chosen}", file=sys.stderr)
+    return chosen
+
+
+def open_backend(device: str, model: Model, options: Options) -> Backend:
+    module, name = DEVICES[device]
+    return getattr(import_module(module), name)(model, options)

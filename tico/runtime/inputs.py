@@ -1,0 +1,71 @@
+"""Checking the tensors of a call against the Graph's inputs, and finding the sizes of its dynamic dimensions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tico.errors import InputError
+from tico.ir import Entry, Value
+from tico.ir.dims import as_linear, substitute
+
+
+def describe(tensor: Tensor) -> str:
+    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+
+
+def from_numpy(array: np.ndarray | np.generic, name: str) -> Tensor:
+    """A tensor from an array of any byte order and strides."""
+    native = np.array(array, dtype=array.dtype.newbyteorder("="), order="C")
+    if native.dtype.name == "bfloat16":
+        return torch.from_numpy(native.view(np.int16)).view(torch.bfloat16)
+    if native.dtype.kind not in "biuf" or native.dtype.itemsize > 8:
+        raise InputError(f"{name} holds {array.dtype}, which is no type of number that a model takes.")
+    return torch.from_numpy(native)
+
+
+def converted(tensor: Tensor, expected: Value) -> Tensor:
+    """In the input's dtype, where that only rounds floats or changes no value. Otherwise as it came."""
+    result = tensor.to(expected.dtype.to_torch())
+    if tensor.is_floating_point():
+        return result if expected.dtype.is_float else tensor
+    same = torch.equal(result.to(tensor.dtype), tensor) and torch.equal(result.double() < 0, tensor.double() < 0)
+    return result if same else tensor
+
+
+def as_tensor(item: Any, expected: Value) -> Tensor:
+    """Arrays are converted, since numpy's float64 and int64 are rarely a choice. A tensor's dtype has to match."""
+    if isinstance(item, np.ndarray | np.generic):
+        item = converted(from_numpy(item, expected.name), expected)
+    if not isinstance(item, Tensor) or item.is_meta or item.layout is not torch.strided:
+        came = "a tensor without dense data" if isinstance(item, Tensor) else type(item).__name__
+        raise InputError(f"{expected.name} should be a tensor or array of {expected.type}, and is {came}.")
+    return item.detach().cpu()
+
+
+def sizes_of(entry: Entry, tensors: Sequence[Tensor]) -> dict[str, int]:
+    """The value of each symbol. Raises InputError unless the tensors are what the model was exported for."""
+    sizes: dict[str, int] = {}
+    for expected, tensor in zip(entry.graph.inputs, tensors):
+        wrong = f"{expected.name} should be {expected.type}, and is {describe(tensor)}"
+        if tensor.dtype != expected.dtype.to_torch() or tensor.ndim != expected.rank:
+            raise InputError(f"{wrong}.")
+        for axis, (dim, size) in enumerate(zip(expected.shape, tensor.shape)):
+            linear = as_linear(dim)
+            if linear is None:
+                if dim != size:
+                    raise InputError(f"{wrong}. To vary dimension {axis}, export it as dynamic.")
+                continue
+            symbol, scale, offset = linear
+            known = sizes.setdefault(symbol.name, (size - offset) // scale)
+            if known * scale + offset != size:
+                raise InputError(f"{wrong}: dimension {axis} is {dim}, with {symbol} = {known}.")
+            if known < symbol.low or (symbol.high is not None and known > symbol.high):
+                reach = f"{symbol.low} or more" if symbol.high is None else f"{symbol.low} to {symbol.high}"
+                raise InputError(f"{wrong}: it was exported for {symbol} of {reach}.")
+    for condition in entry.conditions:
+        if substitute(condition, sizes) < 0:
+            raise InputError(f"The model was exported for sizes with {condition} >= 0, and these are {sizes}.")
+    return sizes

@@ -1,0 +1,182 @@
+"""`tico.load` and the Session: a model on a device, called like the module that it came from."""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tico.circle_model import CircleModel, open_model
+from tico.errors import InputError
+from tico.files import PathLike
+from tico.ir import Entry, Model
+from tico.ir.dims import is_static, substitute
+from tico.rewrites import simplify
+from tico.runtime.backend import Observer, Options, Runner
+from tico.runtime.choice import checked_options, choose_device, open_backend
+from tico.runtime.inputs import as_tensor, describe, sizes_of
+from tico.runtime.structure import bind, flatten, unflatten
+
+_CACHED_SHAPES = 16
+
+
+def load(
+    path_or_model: PathLike | CircleModel,
+    device: str = "auto",
+    precision: str = "bf16",
+    fallback: bool = True,
+    arch: str | None = None,
+    mesh: tuple[int, int] | None = None,
+    trace: bool = False,
+    timeout: float | None = None,
+) -> Session:
+    """Open a model on a device. Use the session in a `with` block, or close it.
+
+    Args:
+        device: `cpu`, `emulator`, `mock`, `ttnn`, or `auto` for a card where there is one and `cpu` otherwise.
+        precision: The number format on the three ttnn devices. `cpu` computes in the file's own dtypes.
+        fallback: With False, refuse a model that needs the host for some operator.
+        arch: `wormhole` or `blackhole`, for `emulator` and `mock`. A card tells its own.
+        mesh: The rows and columns of chips.
+        trace: Capture the ttnn calls once, and replay them.
+        timeout: Seconds after which a stuck run ends with an error.
+    """
+    options = checked_options(Options(precision, fallback, arch, mesh, trace, timeout))
+    return Session(open_model(path_or_model), choose_device(device), options)
+
+
+class Session:
+    """Made by `tico.load`. Calls from several threads take turns."""
+
+    def __init__(self, model: Model, device: str, options: Options) -> None:
+        self.device = device
+        """The device that it runs on; never `auto`."""
+        self._model = model
+        self._options = options
+        self._lock = threading.RLock()
+        self._runners: OrderedDict[tuple[Any, ...], Runner] = OrderedDict()
+        self._closed = False
+        self._backend = open_backend(device, model, options)
+        try:
+            if all(is_static(value.shape) for value in model.main.graph.inputs):
+                self._runner(model.main, {})
+        except BaseException:
+            self.close()
+            raise
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Run the model. The results are torch tensors, in the module's own structure and dtypes."""
+        return self.run(args, kwargs)
+
+    def run(self, args: Any = (), kwargs: Mapping[str, Any] | None = None, out: Any = None) -> Any:
+        """As calling the session. With `out`, tensors in the results' structure, it fills and returns those."""
+        return self._call(self._model.main, args if isinstance(args, tuple | list) else (args,), kwargs or {}, out)
+
+    def reset(self) -> None:
+        """Give the buffers that `forward` changes their saved values again."""
+        with self._lock:
+            self._require_open()
+            self._backend.reset()
+
+    def report(self) -> dict[str, Any]:
+        """What runs where, and what it costs, for the shapes that were last prepared."""
+        with self._lock:
+            return {"device": self.device, **self._latest().report()}
+
+    def close(self) -> None:
+        """Let go of the device. Closing twice is harmless."""
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = True
+            try:
+                for runner in self._runners.values():
+                    runner.close()
+            finally:
+                self._backend.close()
+
+    def __enter__(self) -> Session:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<tico.Session on {self.device}{', closed' if self._closed else ''}>"
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise InputError("The session is closed. Open another with tico.load().")
+
+    def _latest(self) -> Runner:
+        if not self._runners:
+            raise InputError(
+                "The model has dynamic dimensions, so there is nothing to report until it has been called."
+            )
+        return next(reversed(self._runners.values()))
+
+    def _runner(self, entry: Entry, sizes: dict[str, int]) -> Runner:
+        key = (id(entry), *sorted(sizes.items()))
+        if key not in self._runners:
+            if len(self._runners) >= _CACHED_SHAPES:
+                self._runners.popitem(last=False)[1].close()
+            graph = entry.graph.copy(sizes)
+            if sizes:
+                simplify(graph)
+            self._runners[key] = self._backend.prepare(graph)
+        self._runners.move_to_end(key)
+        return self._runners[key]
+
+    def _run_flat(self, entry: Entry, inputs: Sequence[Tensor], observer: Observer | None = None) -> list[Tensor]:
+        """From the inputs of the entry's Graph to its outputs."""
+        sizes = sizes_of(entry, inputs)
+        with self._lock:
+            self._require_open()
+            return self._runner(entry, sizes)(inputs, observer)
+
+    def _call(self, entry: Entry, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any = None) -> Any:
+        given = bind(entry, args, kwargs)
+        inputs = [as_tensor(item, value) for item, value in zip(given, entry.graph.inputs)]
+        # Whatever can be refused is refused before the run, which moves the state on.
+        targets = [] if out is None else _targets(entry, out, sizes_of(entry, inputs))
+        _check_written_inputs(entry, given)
+        outputs = self._run_flat(entry, inputs)
+        if any(tensor.is_meta for tensor in outputs):
+            return unflatten(entry.result, outputs)
+        for place, target in [*((new, given[old]) for old, new in entry.written_inputs.items()), *targets]:
+            _store(target, outputs[place])
+        return unflatten(entry.result, outputs) if out is None else out
+
+
+def _targets(entry: Entry, out: Any, sizes: dict[str, int]) -> list[tuple[int, Tensor]]:
+    found: dict[int, Any] = {}
+    flatten(entry.result, out, "out", found)
+    for place, target in found.items():
+        shape, dtype = entry.graph.outputs[place].type
+        sized = substitute(shape, sizes)
+        if not isinstance(target, Tensor) or target.shape != sized or target.dtype != dtype.to_torch():
+            came = describe(target) if isinstance(target, Tensor) else type(target).__name__
+            raise InputError(f"out for {entry.output_names[place]} should be {dtype}{list(sized)}, and is {came}.")
+    return list(found.items())
+
+
+def _check_written_inputs(entry: Entry, given: Sequence[Any]) -> None:
+    for place in entry.written_inputs:
+        name, written = entry.graph.inputs[place].name, given[place]
+        if not isinstance(written, Tensor) and not written.flags.writeable:
+            raise InputError(f"The model changes {name}, and that array is read-only. Pass a copy.")
+        if sum(item is written for item in given) > 1:
+            raise InputError(f"The model changes {name}, which is also passed as another input. Pass a copy.")
+
+
+def _store(target: Tensor | np.ndarray, result: Tensor) -> None:
+    if isinstance(target, Tensor):
+        with torch.inference_mode(target.is_inference()), torch.no_grad():
+            target.copy_(result)
+    else:
+        target[...] = (result.float() if result.dtype is torch.bfloat16 else result).numpy()
