@@ -14,14 +14,18 @@ if TYPE_CHECKING:
     from tico.circle_model import CircleModel
     from tico.export.convert import convert, convert_from_exported_program, convert_from_pt2
     from tico.runtime.session import Session, load
+    from tico.verification.compare import Tolerance
+    from tico.verification.golden import verify
 
 _HOMES = {
     "CircleModel": "tico.circle_model",
     "Session": "tico.runtime.session",
+    "Tolerance": "tico.verification.compare",
     "convert": "tico.export.convert",
     "convert_from_exported_program": "tico.export.convert",
     "convert_from_pt2": "tico.export.convert",
     "load": "tico.runtime.session",
+    "verify": "tico.verification.golden",
 }
 
 __all__ = [
@@ -33,11 +37,13 @@ __all__ = [
     "Session",
     "TicoError",
     "TicoWarning",
+    "Tolerance",
     "__version__",
     "convert",
     "convert_from_exported_program",
     "convert_from_pt2",
     "load",
+    "verify",
 ]
 
 

@@ -1,0 +1,85 @@
+"""The model that the command line names, with its example inputs."""
+
+import inspect
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from tico.errors import InputError
+from tico.export.capture import load_pt2
+from tico.loading.checkpoints import load_weights
+from tico.loading.hub import load_pretrained
+from tico.loading.model_file import load_model_file
+from tico.loading.specs import InputSpec, parse_dtype
+
+
+@dataclass
+class Subject:
+    module: torch.nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    program: ExportedProgram | None = None
+    """Only from a .pt2, whose examples may be missing."""
+
+
+def _with_inputs(subject: Subject, specs: Sequence[InputSpec], limit: int = 2) -> Subject:
+    parameters = inspect.signature(subject.module.forward).parameters.values()
+    named = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    args, kinds = list(subject.args), {p.kind for p in parameters}
+    for spec in specs:
+        place = named.index(spec.name) if spec.name in named else len(args)
+        old = args[place] if place < len(args) else subject.kwargs.get(spec.name)
+        example = spec.example(getattr(old, "dtype", torch.float32), limit if spec.name.endswith("input_ids") else 2)
+        if spec.name not in named and inspect.Parameter.VAR_POSITIONAL in kinds:
+            args.append(example)
+        elif spec.name not in named and inspect.Parameter.VAR_KEYWORD not in kinds:
+            raise InputError(f"forward() has no parameter {spec.name!r}. It takes: {', '.join(named)}.")
+        elif place < len(args):
+            args[place] = example
+        else:
+            subject.kwargs[spec.name] = example
+    subject.args = tuple(args)
+    return subject
+
+
+def _from_pt2(path: str) -> Subject:
+    program = load_pt2(path)
+    return Subject(program.module(), *(program.example_inputs or ((), {})), program)
+
+
+def load_subject(name: str, inputs: Sequence[str] = (), weights: str | None = None, dtype: str | None = None) -> Subject:
+    """`name` is model.py, model.py:NAME, model.pt2, hf:ORG/NAME or a Hugging Face folder."""
+    specs, wanted = [InputSpec.parse(text) for text in inputs], parse_dtype(dtype) if dtype else None
+    if name.lower().endswith(".pt2"):
+        if specs or wanted:
+            raise InputError("A .pt2 has its shapes and dtypes fixed. Leave out --input and --dtype, or export the source.")
+        subject = _from_pt2(name)
+        if weights:
+            load_weights(subject.module, weights)  # the program shares the module's tensors
+        return subject
+    if name.startswith("hf:") or os.path.isdir(name):
+        module, examples = load_pretrained(name.removeprefix("hf:"), wanted)
+        if weights:
+            load_weights(module, weights)
+        subject = _with_inputs(Subject(module, (), examples), specs, getattr(module.config, "vocab_size", 2))
+        given = {spec.name for spec in specs}
+        if "attention_mask" in examples and len({"input_ids", "attention_mask"} & given) == 1:
+            other = "attention_mask" if "input_ids" in given else "input_ids"
+            shape = examples["input_ids" if "input_ids" in given else "attention_mask"].shape
+            examples[other] = InputSpec(other, tuple(shape), torch.int64).example()
+        return subject
+
+    subject = Subject(*load_model_file(name, needs_examples=not specs))
+    if weights:
+        load_weights(subject.module, weights)
+    if wanted:
+        subject.module.to(wanted)
+        subject.args, subject.kwargs = pytree.tree_map_only(
+            torch.Tensor, lambda x: x.to(wanted) if x.is_floating_point() else x, (subject.args, subject.kwargs)
+        )
+    return _with_inputs(subject, specs)

@@ -1,0 +1,89 @@
+"""Named tensors in .npy, .npz and safetensors files. No code in them is run."""
+
+import warnings
+import zipfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save
+from torch import Tensor
+
+from tico.errors import InputError, TicoWarning
+from tico.files import map_file, writing
+from tico.ir import Value
+from tico.runtime.inputs import converted, from_numpy
+
+SUFFIXES = (".npy", ".npz", ".safetensors")
+
+
+def read_tensors(path: str) -> dict[str, Tensor]:
+    """By the file's content, whatever its name. The one array of a .npy has the name ''."""
+    start = bytes(map_file(path)[:9])
+    try:
+        if start[8:] == b"{":
+            return load_file(path)
+        arrays = np.load(path, allow_pickle=False)
+        named = {"": arrays} if isinstance(arrays, np.ndarray) else dict(arrays)
+        return {name: from_numpy(array, path) for name, array in named.items()}
+    except (ValueError, OSError, EOFError, AttributeError, zipfile.BadZipFile, SafetensorError) as error:
+        raise InputError(f"{path} is no whole .npy, .npz or safetensors file of numbers. Write it with np.save.") from error
+
+
+def read_inputs(expected: Sequence[Value], arguments: Sequence[str]) -> list[Tensor]:
+    """Each argument is FILE or NAME=FILE. Arrays without a name go to the remaining inputs, in order."""
+    names = [value.name for value in expected]
+    takes = f"The model takes {', '.join(f'{value.name}: {value.type}' for value in expected) or 'no input'}"
+    given: dict[str, Tensor] = {}
+    unnamed = []
+    for argument in arguments:
+        label, _, path = argument.partition("=") if "=" in argument and not Path(argument).exists() else ("", "", argument)
+        found = read_tensors(path)
+        if label:
+            if len(found) != 1 and label not in found:
+                raise InputError(f"{path} holds {', '.join(found)}, and no {label}.")
+            found = {label: found.get(label, next(iter(found.values())))}
+        for name, tensor in found.items():
+            if name in names and name not in given:
+                given[name] = tensor
+            elif not label and (not name or name.startswith("arr_")):
+                unnamed.append(tensor)
+            else:
+                raise InputError(f"{takes}, and got {name!r}{' twice' if name in given else ''} from {path}.")
+    missing = [name for name in names if name not in given]
+    if len(unnamed) != len(missing):
+        raise InputError(f"{takes}, and got {len(given) + len(unnamed)} of them. Pass each as NAME=FILE.npy.")
+    given.update(zip(missing, unnamed))
+    return [converted(given[value.name], value) for value in expected]
+
+
+def check_output_path(path: str, count: int) -> None:
+    suffix = Path(path).suffix.lower()
+    if suffix not in SUFFIXES:
+        raise InputError(f"Cannot tell the format of {path}. End its name in one of: {', '.join(SUFFIXES)}.")
+    if suffix == ".npy" and count != 1:
+        raise InputError(f"The model has {count} outputs, and a .npy holds one. Use .npz or .safetensors.")
+
+
+def _array(name: str, tensor: Tensor) -> np.ndarray:
+    if tensor.dtype is torch.bfloat16:
+        warnings.warn(f"numpy has no bfloat16, so {name} is saved as float32.", TicoWarning, stacklevel=3)
+        tensor = tensor.float()
+    return tensor.numpy()
+
+
+def write_tensors(path: str, tensors: Mapping[str, Tensor]) -> None:
+    check_output_path(path, len(tensors))
+    with writing(path) as file:
+        if path.lower().endswith(".safetensors"):
+            file.write(save(dict(tensors)))
+        elif path.lower().endswith(".npy"):
+            np.save(file, _array(*next(iter(tensors.items()))))
+        else:
+            # np.savez would take an output called "file" for its own argument.
+            with zipfile.ZipFile(file, "w") as archive:
+                for name, tensor in tensors.items():
+                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                        np.save(member, _array(name, tensor))

@@ -1,0 +1,1 @@
+"""Comparing a file's results with PyTorch's."""
