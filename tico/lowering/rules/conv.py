@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
+
 from tico.ir import Builder, Value, ops
 from tico.lowering import l1
 from tico.lowering.calls import require
@@ -13,7 +15,7 @@ from tico.lowering.lowerer import Lowerer, Sizes
 from tico.lowering.program import DeviceTensor
 from tico.lowering.registry import composes, lowers
 from tico.lowering.rules.activation import activate, fused_activation
-from tico.lowering.rules.windows import Padding, image_for, pad_image, taps, unrolled, window_of
+from tico.lowering.rules.windows import Padding, image_for, pad_image, pick_rows, taps, unrolled, window_of
 from tico.lowering.specs import DEVICE, ROW_MAJOR, TILE_SIZE, Memory, Spec, Symbol
 
 DEPTHWISE = (ops.DEPTHWISE_CONV_2D, ACTIVATED[ops.DEPTHWISE_CONV_2D])
@@ -159,10 +161,10 @@ def transposed(
     outputs, *kernel, channels = weight.static_shape
     reach = [math.ceil(size / step) for size, step in zip(kernel, stride)]
     filters = pad_image(g, weight, tuple((0, n * step - size) for n, step, size in zip(reach, stride, kernel)))
-    filters = g.reshape(filters, (outputs, reach[0], stride[0], reach[1], stride[1], channels))
-    for axis in (1, 3):
-        filters = g.op(ops.REVERSE_V2, filters, axis=axis) if filters.shape[axis] != 1 else filters
-    filters = g.reshape(g.transpose(filters, (2, 4, 0, 1, 3, 5)), (-1, *reach, channels))
+    # For each phase and output channel, the taps that reach it, last first.
+    places = np.arange(int(filters.numel) // channels).reshape(outputs, reach[0], stride[0], reach[1], stride[1])
+    places = places[:, ::-1, :, ::-1].transpose(2, 4, 0, 1, 3)
+    filters = g.reshape(pick_rows(g, filters, channels, places), (-1, *reach, channels))
     biases = g.reshape(g.broadcast_to(bias, (math.prod(stride), outputs)), (-1,))
 
     ends = [

@@ -39,7 +39,7 @@ def pick_pixels(g: Builder, x: Value, lines: np.ndarray, columns: np.ndarray) ->
     """The pixels of each image at these coordinates, which broadcast, as [images * coordinates, C]."""
     batch, height, width, channels = x.static_shape
     places = (lines * width + columns).reshape(1, -1) + np.arange(batch).reshape(-1, 1) * height * width
-    return _pick_rows(g, x, channels, places)
+    return pick_rows(g, x, channels, places)
 
 
 def _tap_places(window: l1.Window) -> np.ndarray:
@@ -54,16 +54,16 @@ def _tap_places(window: l1.Window) -> np.ndarray:
 def taps(g: Builder, x: Value, window: l1.Window) -> Value:
     """What each tap of the kernel sees, as [KH * KW, pixels of the result, C]."""
     places = _tap_places(window)
-    picked = _pick_rows(g, pad_image(g, x, window.padding), window.image[3], places)
+    picked = pick_rows(g, pad_image(g, x, window.padding), window.image[3], places)
     return g.reshape(picked, (*places.shape, -1))
 
 
 def unrolled(g: Builder, x: Value, window: l1.Window, groups: int) -> Value:
     """Each window as a row: [groups, pixels of the result, KH * KW * C / groups]."""
     places = _tap_places(window).T * groups + np.arange(groups).reshape(-1, 1, 1)
-    picked = _pick_rows(g, pad_image(g, x, window.padding), window.image[3] // groups, places)
+    picked = pick_rows(g, pad_image(g, x, window.padding), window.image[3] // groups, places)
     return g.reshape(picked, (*places.shape[:2], -1))
 
 
-def _pick_rows(g: Builder, x: Value, width: int, places: np.ndarray) -> Value:
+def pick_rows(g: Builder, x: Value, width: int, places: np.ndarray) -> Value:
     return g.gather(g.reshape(x, (-1, width)), g.constant(places.reshape(-1), DType.INT32), 0)
