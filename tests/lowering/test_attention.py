@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import tico
 from tests.lowering.harness import Net, calls, check, launching_calls
 
 SDPA = "scaled_dot_product_attention"
@@ -147,3 +148,24 @@ def test_weights_that_are_returned_stay_computed():
 def test_encoder_layer_of_torch():
     encoder = nn.TransformerEncoderLayer(64, 2, 96, activation="gelu", batch_first=True)
     assert calls(encoder, torch.randn(1, 9, 64)) == {**FUSED, "linear": 4, "layer_norm": 2}
+
+
+@pytest.mark.ttnn
+def test_launches_of_a_masked_encoder_layer():
+    def launches(count):
+        layers = [nn.TransformerEncoderLayer(64, 2, 96, activation="gelu", batch_first=True) for _ in range(count)]
+
+        def forward(m, x, mask):
+            for each in m.layers:
+                q, k, v = F.linear(x, each.self_attn.in_proj_weight, each.self_attn.in_proj_bias).chunk(3, -1)
+                heads = F.scaled_dot_product_attention(cut(q, 32), cut(k, 32), cut(v, 32), mask)
+                x = each.norm1(x + each.self_attn.out_proj(merge(heads)))
+                x = each.norm2(x + each.linear2(F.gelu(each.linear1(x))))
+            return x
+
+        inputs = torch.zeros(1, 32, 64), torch.ones(1, 1, 1, 32, dtype=torch.bool)
+        model = tico.convert(Net(forward, layers=nn.ModuleList(layers)), inputs)
+        with tico.load(model, device="mock", fallback=False) as session:
+            return session.report()["launches"]
+
+    assert launches(2) - launches(1) == 9
