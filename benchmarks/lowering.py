@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 import tico
 from benchmarks.memory import disagreements, largest_live_set
-from benchmarks.pretrained import MODELS, pretrained
+from tests.zoo import ZOO
 from tico.runtime.mock import open_mock
 
 MOST_LAUNCHES = {"bert": 140, "vit": 150, "gpt2": 150, "resnet50": 120}
@@ -38,7 +38,7 @@ def exported(name, directory):
     """The file, the model's arguments, and PyTorch's results."""
     path, golden = directory / f"{name}.circle", directory / f"{name}.pt"
     if not (path.exists() and golden.exists()):
-        module, args, kwargs = pretrained(name)
+        module, args, kwargs = ZOO[name].real()
         tico.convert(module, args, kwargs).save(path)
         with torch.no_grad():
             torch.save((args, kwargs, tree_leaves(module(*args, **kwargs))), golden)
@@ -75,19 +75,19 @@ def measure(name, directory, mock, emulate):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(MODELS))
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(ZOO))
     parser.add_argument("--arch", default="wormhole", choices=("wormhole", "blackhole"))
     parser.add_argument("--files", type=Path)
     parser.add_argument("--no-emulator", action="store_true")
     options = parser.parse_args()
-    if unknown := set(options.names) - set(MODELS):
+    if unknown := set(options.names) - set(ZOO):
         parser.error(f"the zoo has no {', '.join(sorted(unknown))}")
     print("| " + " | ".join(COLUMNS) + " |\n" + "|---" * len(COLUMNS) + "|")
     mock, missed = open_mock(options.arch), []
     with tempfile.TemporaryDirectory() as temporary:
         directory = options.files or Path(temporary)
         directory.mkdir(parents=True, exist_ok=True)
-        for name in options.names or MODELS:
+        for name in options.names or ZOO:
             row, is_met = measure(name, directory, mock, not options.no_emulator)
             print("| " + " | ".join(map(str, row)) + " |", flush=True)
             missed += [] if is_met else [name]
