@@ -30,7 +30,9 @@ class ZooModel:
         """(module, args, kwargs) with the real weights in float32, batch 1, and 128 tokens or the native image."""
         import transformers
 
-        model = for_export(getattr(transformers, self.architecture).from_pretrained(self.repository, dtype=torch.float32))
+        model = for_export(
+            getattr(transformers, self.architecture).from_pretrained(self.repository, dtype=torch.float32)
+        )
         kwargs = example_inputs(model)
         if "input_ids" in kwargs:
             tokenizer = transformers.AutoTokenizer.from_pretrained(self.repository, padding_side="right")

@@ -29,7 +29,9 @@ def read_tensors(path: str) -> dict[str, Tensor]:
         named = {"": arrays} if isinstance(arrays, np.ndarray) else dict(arrays)
         return {name: from_numpy(array, path) for name, array in named.items()}
     except (ValueError, OSError, EOFError, AttributeError, zipfile.BadZipFile, SafetensorError) as error:
-        raise InputError(f"{path} is no whole .npy, .npz or safetensors file of numbers. Write it with np.save.") from error
+        raise InputError(
+            f"{path} is no whole .npy, .npz or safetensors file of numbers. Write it with np.save."
+        ) from error
 
 
 def read_inputs(expected: Sequence[Value], arguments: Sequence[str]) -> list[Tensor]:
@@ -39,7 +41,9 @@ def read_inputs(expected: Sequence[Value], arguments: Sequence[str]) -> list[Ten
     given: dict[str, Tensor] = {}
     unnamed = []
     for argument in arguments:
-        label, _, path = argument.partition("=") if "=" in argument and not Path(argument).exists() else ("", "", argument)
+        label, _, path = (
+            argument.partition("=") if "=" in argument and not Path(argument).exists() else ("", "", argument)
+        )
         found = read_tensors(path)
         if label:
             if len(found) != 1 and label not in found:

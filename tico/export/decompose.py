@@ -25,7 +25,7 @@ def _can_be_kept(operator: Any) -> bool:
     return not (may_alias and operator._can_decompose())
 
 
-def _table() -> dict[Any, Callable[..., Any]]:
+def decomposition_table() -> dict[Any, Callable[..., Any]]:
     known = _torch_decompositions() | DECOMPOSITIONS
     return {op: function for op, function in known.items() if op not in CONVERTERS or not _can_be_kept(op)}
 
@@ -40,7 +40,7 @@ def decomposed(program: ExportedProgram, *, ours: bool) -> ExportedProgram:
     if not (ours and _is_ready(program)):
         try:
             with quiet_torch():
-                program = program.run_decompositions(_table())
+                program = program.run_decompositions(decomposition_table())
         except Exception as error:
             raise explain(error, "torch cannot decompose the captured model") from error
     program._state_dict, program._constants = dict(program.state_dict), dict(program.constants)

@@ -26,7 +26,9 @@ def _read(path: str) -> dict[str, Any]:
     while isinstance(content, Mapping) and (inner := [k for k in _WRAPPERS if isinstance(content.get(k), Mapping)]):
         content = content[inner[0]]
     if not isinstance(content, Mapping):
-        raise InputError(f"{path} holds a {type(content).__name__}. Save a state dict: torch.save(model.state_dict(), ...).")
+        raise InputError(
+            f"{path} holds a {type(content).__name__}. Save a state dict: torch.save(model.state_dict(), ...)."
+        )
     return {str(key): item for key, item in content.items()}
 
 
@@ -55,5 +57,7 @@ def load_weights(module: torch.nn.Module, path: str) -> None:
     }
     if any(faults.values()):
         listing = "".join(f"\n  it {what} {_some(keys)}" for what, keys in faults.items() if keys)
-        raise InputError(f"{path} does not fit {type(module).__name__}:{listing}\nUse the checkpoint of this very model.")
+        raise InputError(
+            f"{path} does not fit {type(module).__name__}:{listing}\nUse the checkpoint of this very model."
+        )
     module.load_state_dict(found, strict=False)

@@ -61,7 +61,9 @@ def example_inputs(model: Any) -> Examples:
     if "input_ids" in examples and "pixel_values" in takes and hasattr(model.config, "projection_dim"):
         examples |= _image(model)  # two towers, as in CLIP
     if getattr(model.config, "is_encoder_decoder", False) and "decoder_input_ids" in takes:
-        examples["decoder_input_ids"] = _ids("decoder_input_ids", getattr(model.config, "decoder", model.config), _DECODER_TOKENS)
+        examples["decoder_input_ids"] = _ids(
+            "decoder_input_ids", getattr(model.config, "decoder", model.config), _DECODER_TOKENS
+        )
     return examples
 
 
@@ -88,5 +90,7 @@ def load_pretrained(name: str, dtype: torch.dtype | None = None) -> tuple[Any, E
         model = for_export(kind.from_pretrained(name, dtype=dtype or "auto", trust_remote_code=False))
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
-        raise InputError(f"Cannot load {name}: {cause}\nName a model on the hub, or a folder from save_pretrained().") from error
+        raise InputError(
+            f"Cannot load {name}: {cause}\nName a model on the hub, or a folder from save_pretrained()."
+        ) from error
     return model, example_inputs(model)

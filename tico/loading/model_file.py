@@ -21,7 +21,9 @@ def _users_code(run: Callable[[], Any], doing: str) -> Any:
         with redirect_stdout(sys.stderr):  # stdout is for our results
             return run()
     except SyntaxError as error:
-        raise InputError(f"{doing}: {error.msg}\n  {error.filename}:{error.lineno}: {(error.text or '').strip()}") from error
+        raise InputError(
+            f"{doing}: {error.msg}\n  {error.filename}:{error.lineno}: {(error.text or '').strip()}"
+        ) from error
     except (Exception, SystemExit) as error:
         raise explain(error, doing) from error
 
@@ -36,7 +38,9 @@ def _import(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    _users_code(lambda: exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module)), f"{path.name} failed")
+    _users_code(
+        lambda: exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module)), f"{path.name} failed"
+    )
     return module
 
 
@@ -53,13 +57,19 @@ def _choose(file: ModuleType, path: Path, name: str) -> Any:
         return getattr(file, name)
     if isinstance(found.get("model"), nn.Module):
         return found["model"]
-    ready = [{key: item for key, item in among.items() if hasattr(item, "get_example_inputs")} for among in (own, found)]
+    ready = [
+        {key: item for key, item in among.items() if hasattr(item, "get_example_inputs")} for among in (own, found)
+    ]
     choices = ready[0] or ready[1] or own
     if len(set(choices.values())) == 1:
         return next(iter(choices.values()))
     if choices:
-        raise InputError(f"{path.name} has several modules: {', '.join(choices)}. Name one, as in {path.name}:{list(choices)[-1]}.")
-    raise InputError(f"{path.name} has no nn.Module. Define a class with get_example_inputs(), or `model` and `example_inputs`.")
+        raise InputError(
+            f"{path.name} has several modules: {', '.join(choices)}. Name one, as in {path.name}:{list(choices)[-1]}."
+        )
+    raise InputError(
+        f"{path.name} has no nn.Module. Define a class with get_example_inputs(), or `model` and `example_inputs`."
+    )
 
 
 def _instance(chosen: Any, path: Path) -> nn.Module:
@@ -94,9 +104,13 @@ def load_model_file(name: str, *, needs_examples: bool) -> tuple[nn.Module, tupl
     file_name, _, chosen = name.rpartition(":") if ".py:" in name else (name, "", "")
     path = Path(file_name).resolve()
     if not path.is_file():
-        raise InputError(f"There is no file {file_name}. Name a model.py, a .pt2, hf:ORG/NAME, or a command from --help.")
+        raise InputError(
+            f"There is no file {file_name}. Name a model.py, a .pt2, hf:ORG/NAME, or a command from --help."
+        )
     if path.suffix != ".py":
-        raise InputError(f"{file_name} is neither a .py nor a .pt2. A checkpoint goes with its code: model.py --weights FILE.")
+        raise InputError(
+            f"{file_name} is neither a .py nor a .pt2. A checkpoint goes with its code: model.py --weights FILE."
+        )
     torch.manual_seed(0)  # so that a model with random weights gives the same file every time
     file = _import(path)
     module = _instance(_choose(file, path, chosen), path)

@@ -26,6 +26,10 @@ class Subject:
     program: ExportedProgram | None = None
     """Only from a .pt2, whose examples may be missing."""
 
+    @property
+    def can_run(self) -> bool:
+        return self.program is None or self.program.example_inputs is not None
+
 
 def _with_inputs(subject: Subject, specs: Sequence[InputSpec], limit: int = 2) -> Subject:
     parameters = inspect.signature(subject.module.forward).parameters.values()
@@ -52,12 +56,16 @@ def _from_pt2(path: str) -> Subject:
     return Subject(program.module(), *(program.example_inputs or ((), {})), program)
 
 
-def load_subject(name: str, inputs: Sequence[str] = (), weights: str | None = None, dtype: str | None = None) -> Subject:
+def load_subject(
+    name: str, inputs: Sequence[str] = (), weights: str | None = None, dtype: str | None = None
+) -> Subject:
     """`name` is model.py, model.py:NAME, model.pt2, hf:ORG/NAME or a Hugging Face folder."""
     specs, wanted = [InputSpec.parse(text) for text in inputs], parse_dtype(dtype) if dtype else None
     if name.lower().endswith(".pt2"):
         if specs or wanted:
-            raise InputError("A .pt2 has its shapes and dtypes fixed. Leave out --input and --dtype, or export the source.")
+            raise InputError(
+                "A .pt2 has its shapes and dtypes fixed. Leave out --input and --dtype, or export the source."
+            )
         subject = _from_pt2(name)
         if weights:
             load_weights(subject.module, weights)  # the program shares the module's tensors

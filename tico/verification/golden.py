@@ -41,14 +41,18 @@ class Report:
         lines = [f"{'Matches' if self.passed else 'DOES NOT match'} PyTorch on {self.device}"]
         lines += [f"  {self.structure}"] if self.structure else []
         for c in self.outputs:
-            figures = f"max abs {c.max_abs_error:.2g}, max rel {c.max_rel_error:.2g}, rel L2 {c.rel_l2:.2g}, PCC {c.pcc:.6f}"
+            figures = (
+                f"max abs {c.max_abs_error:.2g}, max rel {c.max_rel_error:.2g}, rel L2 {c.rel_l2:.2g}, PCC {c.pcc:.6f}"
+            )
             lines.append(f"  {c.name}: {c.type}  {figures}{'' if c.passed else f'  FAILS: {c.failure}'}")
         return "\n".join(lines)
 
 
 @contextmanager
 def _buffers_restored(module: torch.nn.Module) -> Iterator[None]:
-    kept = [(part, name, old, old.clone()) for part in module.modules() for name, old in part.named_buffers(recurse=False)]
+    kept = [
+        (part, name, old, old.clone()) for part in module.modules() for name, old in part.named_buffers(recurse=False)
+    ]
     try:
         yield
     finally:

@@ -1,0 +1,3 @@
+from tico_cli import main
+
+main(prog_name="tt-export")

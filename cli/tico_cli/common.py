@@ -1,0 +1,62 @@
+"""What the commands share: options, and how errors and warnings reach the user."""
+
+import functools
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import click
+
+from tico.errors import TicoError, TicoWarning
+
+Command = Callable[..., None]
+
+CHECK_FAILED, BAD_INPUT = 1, 2
+
+precision_option = click.option(
+    "--precision",
+    type=click.Choice(["bf16", "fp32", "bfp8", "bfp4"]),
+    default="bf16",
+    show_default=True,
+    help="The number format on the ttnn devices.",
+)
+arch_option = click.option(
+    "--arch", type=click.Choice(["wormhole", "blackhole"]), help="The chip.  [default: wormhole]"
+)
+fallback_option = click.option(
+    "--fallback/--no-fallback", default=True, help="Let operators that ttnn cannot run go to the host, or refuse."
+)
+timeout_option = click.option("--timeout", type=float, metavar="SECONDS", help="End a stuck run with an error.")
+
+
+def _show_warning(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
+    click.echo(
+        f"Warning: {message}" if issubclass(category, TicoWarning) else f"{category.__name__}: {message}", err=True
+    )
+
+
+def fail(message: object, status: int) -> NoReturn:
+    click.echo(f"Error: {message}", err=True)
+    sys.exit(status)
+
+
+def guarded(command: Command) -> Command:
+    """Add --debug. Without it, an error is a message and not a traceback."""
+
+    @click.option("--debug", is_flag=True, help="Show the traceback of an error.")
+    @functools.wraps(command)
+    def wrapper(debug: bool, **options: Any) -> None:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            try:
+                command(**options)
+            except (click.ClickException, BrokenPipeError):
+                raise
+            except Exception as error:
+                if debug:
+                    raise
+                unexpected = f"{type(error).__name__}: {error}\nThis is unexpected. --debug shows the traceback."
+                fail(error if isinstance(error, TicoError) else unexpected, BAD_INPUT)
+
+    return wrapper

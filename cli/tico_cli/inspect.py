@@ -1,0 +1,21 @@
+import click
+
+from tico_cli.common import arch_option, guarded, precision_option
+
+
+@click.command()
+@click.argument("file")
+@click.option("--graph", is_flag=True, help="Also list every operator, with its source line.")
+@click.option("--program", is_flag=True, help="Also list the ttnn calls.")
+@precision_option
+@arch_option
+@guarded
+def inspect(file: str, graph: bool, program: bool, precision: str, arch: str | None) -> None:
+    """Print the signature, operators and sizes of FILE."""
+    from tico.jobs.describe import describe_file
+
+    click.echo(describe_file(file, graph=graph))
+    if program:
+        from tico.jobs.run import program_text
+
+        click.echo(program_text(file, precision=precision, arch=arch or "wormhole"))

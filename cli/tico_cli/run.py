@@ -1,0 +1,25 @@
+from typing import Any
+
+import click
+
+from tico_cli.common import arch_option, fallback_option, guarded, precision_option, timeout_option
+
+
+@click.command()
+@click.argument("file")
+@click.argument("inputs", nargs=-1, metavar="[[NAME=]INPUT]...")
+@click.option("-i", "--input", "more", multiple=True, metavar="[NAME=]INPUT", help="The same as an INPUT argument.")
+@click.option("-o", "--output", metavar="FILE", help="Save the outputs as .npy, .npz or .safetensors.")
+@click.option(
+    "--device", type=click.Choice(["auto", "cpu", "emulator", "mock", "ttnn"]), default="auto", show_default=True
+)
+@precision_option
+@arch_option
+@fallback_option
+@timeout_option
+@guarded
+def run(file: str, inputs: tuple[str, ...], more: tuple[str, ...], output: str | None, **options: Any) -> None:
+    """Run FILE on inputs from .npy, .npz or safetensors files."""
+    from tico.jobs.run import run_file
+
+    click.echo("\n".join(run_file(file, [*inputs, *more], output, **options)))

@@ -1,0 +1,48 @@
+"""`tt-export inspect`, and reports as text. Imports no torch and reads no weights."""
+
+import os
+from collections import Counter
+from typing import Any
+
+from tico.circle_model import open_model
+from tico.ir import Entry, graph_text
+
+
+def size_text(count: int) -> str:
+    unit, size = next(
+        ((unit, size) for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)) if count >= size), ("", 0)
+    )
+    return f"{count / size:.1f} {unit}" if unit else f"{count} bytes"
+
+
+def _entry_lines(name: str, entry: Entry) -> list[str]:
+    graph = entry.graph
+    counts = Counter(node.op.name for node in graph.nodes)
+    return [
+        f"Signature {name}",
+        *(f"  input   {value.name}: {value.type}" for value in graph.inputs),
+        *(f"  state   {key}: {value.type}" for key, value in graph.state_before.items()),
+        *(f"  output  {key}: {value.type}" for key, value in zip(entry.output_names, graph.outputs)),
+        f"Operators: {len(graph.nodes)}",
+        *(f"  {count:6}  {op}" for op, count in counts.most_common()),
+    ]
+
+
+def describe_file(path: str, *, graph: bool = False) -> str:
+    model = open_model(path)
+    constants = (value.data for entry in model.entries.values() for value in entry.graph.constants())
+    weights = {data.key: data.nbytes for data in constants if data}
+    lines = [f"{path}: {size_text(os.path.getsize(path))}, of which weights {size_text(sum(weights.values()))}"]
+    for name, entry in model.entries.items():
+        lines += _entry_lines(name, entry) + ([graph_text(entry.graph)] if graph else [])
+    return "\n".join(lines)
+
+
+def report_text(report: dict[str, Any]) -> str:
+    lines = [f"The real ttnn accepted every call, on its mock {report['arch']}. The mock gives no numbers."]
+    for key, figure in report.items():
+        if isinstance(figure, int):
+            label = key.removesuffix("_bytes").replace("_", " ")
+            lines.append(f"  {label:16} {size_text(figure) if key.endswith('_bytes') else figure}")
+    lines.append(f"  {'host operators':16} {len(report['host_ops'])}")
+    return "\n".join(lines + [f"    {op['operator']} at {op['source']}: {op['reason']}" for op in report["host_ops"]])

@@ -1,0 +1,43 @@
+"""`tt-export MODEL -o FILE`."""
+
+import os
+import sys
+from collections.abc import Collection, Iterable
+from contextlib import redirect_stdout
+
+from tico.circle import write_model
+from tico.circle_model import CircleModel, is_tflite, open_model
+from tico.errors import InputError
+from tico.export.convert import convert, convert_from_exported_program
+from tico.files import staged
+from tico.loading.subject import Subject
+from tico.verification.golden import Report, verify
+
+
+class Mismatch(Exception):
+    def __init__(self, report: Report) -> None:
+        self.report = report
+
+
+def refuse_overwriting(output: str, inputs: Iterable[str | None]) -> None:
+    for path in inputs:
+        if path and os.path.exists(path) and os.path.exists(output) and os.path.samefile(path, output):
+            raise InputError(f"{output} is also an input, and would be lost. Choose another name for the output.")
+
+
+def exported(subject: Subject, disable: Collection[str] = (), trace_passes: bool = False) -> CircleModel:
+    with redirect_stdout(sys.stderr):  # what the model prints is not our result
+        if subject.program is not None:
+            return convert_from_exported_program(subject.program, disable=disable, trace_passes=trace_passes)
+        return convert(subject.module, subject.args, subject.kwargs, disable=disable, trace_passes=trace_passes)
+
+
+def save_verified(model: CircleModel, subject: Subject, output: str) -> Report:
+    """Write the file and compare it with PyTorch. On a Mismatch, any earlier file stays."""
+    with staged(output) as draft:
+        with open(draft, "wb") as file:
+            write_model(open_model(model), file, tflite=is_tflite(output))
+        report = verify(subject.module, draft, subject.args, subject.kwargs)
+        if not report.passed:
+            raise Mismatch(report)
+    return report
