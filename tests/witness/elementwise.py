@@ -104,6 +104,7 @@ ROWS = [
     *(made for name, dtype in each(BINARY) for made in binary_rows(name, dtype)),
     *map(fused_row, sorted(ACTIVATIONS)),
     row("gelu", T(SHAPE), variant=Symbol("ttnn.GeluVariant.Tanh"), reference=lambda x, **_: FUSED["GELU_TANH"](x)),
+    *(row("atan2", T(SHAPE, dtype), T(SHAPE, dtype)) for dtype in (BFLOAT16, FLOAT32)),
     row("clamp", T(SHAPE), min=0.5),
     row("divide", INTEGER, T(SHAPE, INT32, low=1, high=99), rounding_mode="trunc"),
     row("divide", T(SHAPE), T(SHAPE, low=1), rounding_mode="floor"),

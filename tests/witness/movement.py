@@ -77,6 +77,17 @@ ROWS = [
     ),
     *(
         row(
+            "scatter_add",
+            T((3, 4), dtype, ROW_MAJOR),
+            -1,
+            index((3, 9), 4, ROW_MAJOR),
+            T((3, 9), dtype, ROW_MAJOR),
+            reference=torch.scatter_add,
+        )
+        for dtype in (BFLOAT16, FLOAT32, INT32)
+    ),
+    *(
+        row(
             "scatter",
             T((3, 40), dtype, layout),
             1,

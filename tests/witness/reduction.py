@@ -40,6 +40,7 @@ ROWS = [
         for shape, dim in [((3, 5, 6), 0), ((3, 5, 6), 2), ((7,), 0)]
     ),
     row("sort", T(SHAPE, distinct=True), dim=-1, descending=True),
+    row("sort", T(SHAPE, low=1, high=1.05), dim=-1, descending=True, stable=True),
     row("sort", T((7,), distinct=True), dim=0),
     row("topk", T(SHAPE, distinct=True), k=3, dim=-1, largest=True),
     row("topk", T((70,), distinct=True), k=35, dim=0, largest=False),

@@ -128,6 +128,11 @@ class Lowerer(Calls):
         self._lower_pieces_for(x)
         return [] if x.data is not None else self.forms[x].tensors
 
+    def host_of(self, x: Value) -> HostTensor | None:
+        """Where the elements of `x` come from, if that is an input or an operator on the host."""
+        self._lower_pieces_for(x)
+        return None if x.data is not None else self.forms[x].host
+
     def layout_of(self, x: Value) -> Layout:
         """The layout that `x` can be had in for nothing. Given the choice, the one that the result's readers want.
 

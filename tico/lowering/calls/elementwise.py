@@ -139,6 +139,13 @@ for _dtypes, _names in BINARY.items():
         _declare_binary(_name, _dtypes)
 
 
+@declares("ttnn.atan2", elementwise=True)
+def atan2(y: Spec, x: Spec) -> Spec:
+    require_dtype(FLOATS, y, x)
+    require((y.shape, y.dtype) == (x.shape, x.dtype), "needs operands of one shape and dtype")
+    return broadcast(y, x)
+
+
 @declares("ttnn.where", elementwise=True, out="output_tensor")
 def where(condition: Spec, if_true: Spec | float, if_false: Spec | float) -> Spec:
     require_dtype(NUMBERS, condition, if_true, if_false)

@@ -77,8 +77,8 @@ def scan(x: Spec, dim: int) -> Spec:
 
 
 @declares("ttnn.sort", spoils_fill=True)
-def sort(x: Spec, dim: int = -1, descending: bool = False) -> tuple[Spec, ...]:
-    """Values and their indices. Equal values come in no promised order."""
+def sort(x: Spec, dim: int = -1, descending: bool = False, stable: bool = False) -> tuple[Spec, ...]:
+    """Values and their indices. Equal values keep their order only with `stable`."""
     require_tiles(x)
     require_dtype((BFLOAT16, FLOAT32), x)
     require_interleaved(x)

@@ -2,30 +2,44 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from tico.ir import Builder, DType, Value, ops
+from tico.ir.data import literal
 from tico.lowering.calls import require
 from tico.lowering.lowerer import Lowerer
 from tico.lowering.program import DeviceTensor
 from tico.lowering.registry import composes, lowers
-from tico.lowering.specs import INT32, TILE, Symbol, unary
+from tico.lowering.rules.axes import MOST_AXES, merged, runs
+from tico.lowering.rules.integers import narrowed, require_int32
+from tico.lowering.specs import BFLOAT16, FLOAT32, TILE, Symbol, unary
 
 UNARY = {
     ops.ABS: "abs",
     ops.NEG: "neg",
+    ops.SIGN: "sign",
     ops.SQUARE: "square",
     ops.EXP: "exp",
+    ops.EXPM1: "expm1",
     ops.LOG: "log",
+    ops.LOG1P: "log1p",
     ops.SQRT: "sqrt",
     ops.RSQRT: "rsqrt",
     ops.SIN: "sin",
     ops.COS: "cos",
     ops.TANH: "tanh",
     ops.LOGISTIC: "sigmoid",
+    ops.FLOOR: "floor",
+    ops.CEIL: "ceil",
+    ops.ROUND: "round",
+    ops.TRUNC: "trunc",
     ops.RELU: "relu",
     ops.RELU6: "relu6",
+    ops.RELU_N1_TO_1: "hardtanh",
+    ops.ELU: "elu",
     ops.SILU: "silu",
+    ops.SOFTPLUS: "softplus",
     ops.HARD_SWISH: "hardswish",
     ops.HARD_SIGMOID: "hardsigmoid",
     ops.ERF: "erf",
@@ -38,9 +52,13 @@ BINARY = {
     ops.SUB: ("subtract", "rsub"),
     ops.MUL: ("multiply", "multiply"),
     ops.DIV: ("divide", None),
+    ops.FLOOR_DIV: ("divide", None),
+    ops.FLOOR_MOD: ("remainder", None),
     ops.POW: ("pow", None),
     ops.MAXIMUM: ("maximum", "maximum"),
     ops.MINIMUM: ("minimum", "minimum"),
+    ops.BITWISE_XOR: ("bitwise_xor", "bitwise_xor"),
+    ops.RIGHT_SHIFT: ("bitwise_right_shift", None),
     ops.EQUAL: ("eq", "eq"),
     ops.NOT_EQUAL: ("ne", "ne"),
     ops.LESS: ("lt", "gt"),
@@ -53,10 +71,26 @@ BINARY = {
 
 ACTIVATIONS = {"RELU": unary("RELU"), "RELU6": unary("RELU6"), "RELU_N1_TO_1": unary("HARDTANH", -1.0, 1.0)}
 
+_LARGEST_BFLOAT16 = (2 - 2**-7) * 2.0**127
+
+
+def number_for(tt: Lowerer, number: float, like: Value) -> float:
+    """`number` as a call's argument. A finite one stays finite, as it would in an uploaded tensor."""
+    if like.dtype.is_integer:
+        return int(number)
+    if tt.format(like) is BFLOAT16 and _LARGEST_BFLOAT16 < abs(number) < math.inf:
+        return math.copysign(_LARGEST_BFLOAT16, number)
+    return float(number)
+
 
 @lowers(*UNARY, layout=TILE, sharded=True)
 def unary_function(tt: Lowerer, x: Value) -> DeviceTensor:
-    return getattr(tt, UNARY[tt.node.op])(*tt.alike(x))
+    return narrowed(tt, getattr(tt, UNARY[tt.node.op])(*tt.alike(x)))
+
+
+@composes(ops.SIGN)
+def integer_sign(g: Builder, x: Value) -> Value:
+    return g.clamp(x, None if x.dtype is DType.UINT8 else -1, 1)
 
 
 @lowers(ops.GELU, layout=TILE, sharded=True)
@@ -64,32 +98,81 @@ def gelu(tt: Lowerer, x: Value, *, approximate: bool) -> DeviceTensor:
     return tt.gelu(*tt.alike(x), variant=Symbol(f"ttnn.GeluVariant.{'Tanh' if approximate else 'Accurate'}"))
 
 
-@composes(ops.RELU_N1_TO_1)
-def clamp_to_one(g: Builder, x: Value) -> Value:
-    return g.clamp(x, -1, 1)
+@lowers(ops.LEAKY_RELU, layout=TILE, sharded=True)
+def leaky_relu(tt: Lowerer, x: Value, *, alpha: float) -> DeviceTensor:
+    return tt.leaky_relu(*tt.alike(x), float(alpha))
 
 
 @lowers(*BINARY, layout=TILE, sharded=True)
 def binary_function(tt: Lowerer, a: Value, b: Value, *, activation: str = "NONE") -> DeviceTensor:
-    name, swapped = BINARY[tt.node.op]
+    op = tt.node.op
+    name, swapped = BINARY[op]
+    require_int32(a, b)
     if a.scalar is not None and swapped:
         name, a, b = swapped, b, a
     options: dict[str, Any] = {} if activation == "NONE" else {"activations": [ACTIVATIONS[activation]]}
+    if op is ops.FLOOR_DIV or (op is ops.DIV and a.dtype.is_integer):
+        options["rounding_mode"] = "floor" if op is ops.FLOOR_DIV else "trunc"
+    if op is ops.RIGHT_SHIFT:  # an int64 may be shifted further than an int32 can
+        b = tt.g.clamp(b, None, 31)
     if b.scalar is None:
-        return getattr(tt, name)(*tt.alike(a, b), **options)
-    number = int(b.scalar) if b.dtype.is_integer else float(b.scalar)
-    return getattr(tt, name)(*tt.alike(a), number, **options)
+        return narrowed(tt, getattr(tt, name)(*tt.alike(a, b), **options))
+    number = number_for(tt, b.scalar, a)
+    if tt.result.dtype is DType.BOOL and tt.format(a) is BFLOAT16:
+        # Rounded as the tensor was, so that what was equal stays equal.
+        number = literal(number, DType.BFLOAT16).array().item()
+    return narrowed(tt, getattr(tt, name)(*tt.alike(a), number, **options))
+
+
+@composes(ops.POW)
+def integer_power(g: Builder, base: Value, exponent: Value) -> Value:
+    """By squaring."""
+    count = exponent.scalar
+    require(base.dtype.is_integer and count is not None and count >= 0, "the exponent is no fixed whole number")
+    if count == 0:
+        return g.full(base.shape, 1, base.dtype)
+    result = base
+    for bit in f"{count:b}"[1:]:
+        result = g.mul(result, result)
+        result = g.mul(result, base) if bit == "1" else result
+    return result
+
+
+@lowers(ops.ATAN2, layout=TILE)
+def atan2(tt: Lowerer, a: Value, b: Value) -> DeviceTensor:
+    return tt.atan2(*tt.alike(*(tt.g.broadcast_to(x, tt.result.shape) for x in (a, b))))
 
 
 @lowers(ops.SELECT_V2, layout=TILE)
 def select(tt: Lowerer, condition: Value, a: Value, b: Value) -> DeviceTensor:
+    require_int32(a, b)
     return tt.where(*tt.alike(condition, a, b, dtype=tt.format(a)))
 
 
 @lowers(ops.CAST, layout=TILE)
 def cast(tt: Lowerer, x: Value, *, dtype: DType) -> DeviceTensor:
-    (tensor,) = tt.alike(x)
+    # What comes from the host still has every digit, and an integer needs them all.
+    is_exact = dtype.is_integer and x.dtype.is_float and tt.host_of(x) is not None
+    (tensor,) = tt.alike(x, dtype=FLOAT32 if is_exact else None)
     if dtype is DType.BOOL:
         return tt.nez(tensor)
-    require(tt.format(tt.result) is not INT32 or dtype.itemsize >= 4, "ttnn has no narrow integers")
-    return tt.tiles(tensor, dtype=tt.format(tt.result))
+    return narrowed(tt, tt.tiles(tensor, dtype=BFLOAT16 if dtype is DType.BFLOAT16 else tt.format(tt.result)))
+
+
+@lowers(*BINARY, ops.SELECT_V2)
+def in_fewer_axes(tt: Lowerer, *operands: Value, **attrs: Any) -> Value:
+    """ttnn broadcasts in the last four axes. Merge those that broadcast alike, and expand what is still beyond."""
+    g, full = tt.g, tt.result.static_shape
+    require(len(full) > MOST_AXES, "there are few axes already")
+    shapes = [(1,) * (len(full) - x.rank) + x.static_shape for x in operands]
+    groups = runs(full, [tuple(size == 1 for size in sizes) for sizes in zip(*shapes)])
+    outer = merged(full, groups[: 1 - MOST_AXES])
+
+    def folded(x: Value, shape: tuple[int, ...]) -> Value:
+        x = g.reshape(x, merged(shape, groups))
+        inner = x.static_shape[len(outer) :]
+        if x.numel != math.prod(inner):
+            x = g.broadcast_to(x, (*outer, *inner))
+        return g.reshape(x, (-1, *inner))
+
+    return g.again(tt.node, *map(folded, operands, shapes))

@@ -2,17 +2,136 @@
 
 from __future__ import annotations
 
-from tico.ir import Value, ops
+import math
+from functools import partial, reduce
+
+from tico.ir import Builder, DType, Value, ops
 from tico.lowering.calls import require
-from tico.lowering.lowerer import Lowerer
+from tico.lowering.lowerer import Lowerer, Sizes
 from tico.lowering.program import DeviceTensor
-from tico.lowering.registry import lowers
-from tico.lowering.specs import ROW_MAJOR, UINT32
+from tico.lowering.registry import composes, lowers
+from tico.lowering.rules.axes import around
+from tico.lowering.rules.integers import check_indices, require_int32
+from tico.lowering.specs import BFLOAT16, ROW_MAJOR, TILE, UINT32, Layout
+
+_WIDEST_TABLE = 1 << 16  # ttnn.embedding holds whole rows in L1
+
+
+def _indices(tt: Lowerer, indices: Value, size: int, layout: Layout, shape: Sizes) -> DeviceTensor:
+    tensor = tt.get(indices, layout, shape=shape, dtype=UINT32)
+    check_indices(tt, indices, 0, size - 1)
+    return tensor
+
+
+def _in_every_row(tt: Lowerer, indices: Value, size: int, rows: int) -> DeviceTensor:
+    tensor = _indices(tt, indices, size, ROW_MAJOR, (1, int(indices.numel)))
+    return tensor if rows == 1 else tt.expand(tensor, [rows, indices.numel])
 
 
 @lowers(ops.GATHER, layout=ROW_MAJOR)
-def embedding(tt: Lowerer, table: Value, indices: Value, *, axis: int, batch_dims: int) -> DeviceTensor:
-    require(axis == 0 and table.rank == 2, "ttnn.embedding picks only the rows of a matrix")
-    shape = indices.shape if indices.rank == 2 else (1, indices.numel)
-    rows = tt.rows(indices, shape=shape, dtype=UINT32, bounds=(0, table.static_shape[0] - 1))
-    return tt.embedding(rows, table, layout=tt.wish)
+def embedding(tt: Lowerer, x: Value, indices: Value, *, axis: int, batch_dims: int) -> DeviceTensor | Value:
+    require_int32(x)
+    require(not batch_dims, "ttnn.embedding takes one table for the whole batch")
+    require(tt.format(x) is BFLOAT16, "ttnn.embedding takes only bfloat16")
+    g, (outer, size, inner) = tt.g, around(x, axis)
+    require(outer * inner <= _WIDEST_TABLE, "a row of the table does not fit in L1")
+    if outer > 1:
+        table = g.reshape(g.transpose(g.reshape(x, _without_one(outer, size, inner)), _swap(inner)), (size, -1))
+        picked = g.reshape(g.gather(table, indices, 0), _without_one(int(indices.numel), outer, inner))
+        return g.transpose(picked, _swap(inner))
+    shape = indices.static_shape if indices.rank == 2 else (1, int(indices.numel))
+    rows = _indices(tt, indices, size, ROW_MAJOR, shape)
+    return tt.embedding(rows, tt.rows(x, shape=(size, inner)), layout=tt.wish)
+
+
+def _without_one(first: int, second: int, inner: int) -> tuple[int, ...]:
+    return (first, second) if inner == 1 else (first, second, inner)
+
+
+def _swap(inner: int) -> tuple[int, ...]:
+    return (1, 0) if inner == 1 else (1, 0, 2)
+
+
+@lowers(ops.GATHER)
+def gather_in_rows(tt: Lowerer, x: Value, indices: Value, *, axis: int, batch_dims: int) -> DeviceTensor | Value:
+    """ttnn.gather copies 32-bit numbers too, but works on the last axis and needs an index for each element."""
+    require_int32(x)
+    require(not batch_dims, "each batch has its own indices")
+    g, (outer, size, inner) = tt.g, around(x, axis)
+    if inner > 1:
+        rows = g.transpose(g.reshape(x, (outer, size, inner)), (0, 2, 1))
+        return g.transpose(g.gather(rows, g.reshape(indices, (-1,)), 2), (0, 2, 1))
+    return tt.gather(tt.tiles(x, shape=(outer, size)), -1, tt.tiles(_in_every_row(tt, indices, size, outer)))
+
+
+@composes(ops.GATHER)
+def gather_in_batches(g: Builder, x: Value, indices: Value, *, axis: int, batch_dims: int) -> Value:
+    require(batch_dims, "there are no batches")
+    batch, (outer, size, inner) = math.prod(x.static_shape[:batch_dims]), around(x, axis)
+    places = g.reshape(indices, (batch, 1, -1, 1))
+    places = g.broadcast_to(places, (batch, outer // batch, places.shape[2], inner))
+    return g.op(ops.GATHER_ELEMENTS, g.reshape(x, (batch, -1, size, inner)), places, axis=2)
+
+
+@lowers(ops.GATHER_ELEMENTS, layout=TILE)
+def gather_elements(tt: Lowerer, x: Value, indices: Value, *, axis: int) -> DeviceTensor | Value:
+    require_int32(x)
+    g, (outer, size, inner) = tt.g, around(x, axis)
+    if inner > 1:
+        rows, places = (g.transpose(g.reshape(y, (outer, -1, inner)), (0, 2, 1)) for y in (x, indices))
+        return g.transpose(g.op(ops.GATHER_ELEMENTS, rows, places, axis=2), (0, 2, 1))
+    index = _indices(tt, indices, size, TILE, (outer, indices.static_shape[axis]))
+    return tt.gather(tt.tiles(x, shape=(outer, size)), -1, index)
+
+
+def _flat_places(tt: Lowerer, indices: Value, sizes: Sizes) -> Value:
+    """For each set of coordinates, its place among the elements of a tensor of these sizes."""
+    g = tt.g
+    if len(sizes) == 1:
+        return g.reshape(indices, (-1,))
+    joined = indices.made_by(ops.CONCATENATION)
+    if joined and joined.attrs["axis"] == indices.rank - 1 and len(joined.inputs) == len(sizes):
+        columns = list(joined.inputs)
+    else:
+        columns = [g.narrow(indices, -1, axis, 1) for axis in range(len(sizes))]
+    places = g.reshape(columns[0], (-1,))
+    for column, size in zip(columns[1:], sizes[1:]):
+        places = g.add(g.mul(places, size), g.reshape(column, (-1,)))
+    tt.held(places)  # the uploads must exist before they can be given bounds
+    check_indices(tt, indices, 0, max(sizes) - 1)
+    for column, size in zip(columns, sizes):
+        check_indices(tt, column, 0, size - 1)
+    return places
+
+
+@lowers(ops.GATHER_ND)
+def gather_nd(tt: Lowerer, x: Value, indices: Value) -> Value:
+    sizes = x.static_shape[: indices.static_shape[-1]]
+    return tt.g.gather(tt.g.reshape(x, (math.prod(sizes), -1)), _flat_places(tt, indices, sizes), 0)
+
+
+@lowers(ops.SCATTER_ND, layout=ROW_MAJOR)
+def scatter_nd(tt: Lowerer, indices: Value, updates: Value, *, shape: Sizes) -> DeviceTensor:
+    """ttnn.scatter_add works on the last axis, and needs an index for each element."""
+    require_int32(updates)
+    require(updates.dtype.is_float or updates.dtype.itemsize >= 4, "ttnn.scatter_add takes no narrow integers")
+    g, sizes = tt.g, shape[: indices.static_shape[-1]]
+    size, inner = math.prod(sizes), math.prod(shape[len(sizes) :])
+    index = _in_every_row(tt, _flat_places(tt, indices, sizes), size, inner)
+    source = g.transpose(g.reshape(updates, (-1, inner)), (1, 0))
+    sums = tt.scatter_add(g.full((inner, size), 0, updates.dtype), -1, index, source)
+    return sums if 1 in (inner, size) else tt.permute(sums, [1, 0])
+
+
+@composes(ops.DYNAMIC_UPDATE_SLICE)
+def update_by_selecting(g: Builder, x: Value, update: Value, start: Value) -> Value:
+    """Spread the update over the whole tensor, and take it where the block lies."""
+    inside = []
+    for axis, (size, count) in enumerate(zip(x.static_shape, update.static_shape)):
+        if count != size:
+            places = g.sub(g.iota(size, start.dtype), g.clamp(g.narrow(start, 0, axis, 1), 0, size - count))
+            nearest = g.clamp(places, 0, count - 1) if count > 1 else 0
+            inside.append(g.reshape(g.equal(places, nearest), (size, *[1] * (x.rank - axis - 1))))
+            if isinstance(nearest, Value):
+                update = g.gather(update, nearest, axis)
+    return g.select(reduce(partial(g.binary, ops.LOGICAL_AND), inside), update, x) if inside else update

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
-from tico.ir import Value, ops
+import numpy as np
+
+from tico.ir import Builder, DType, Value, ops
+from tico.lowering.calls import require
 from tico.lowering.lowerer import Lowerer, Sizes
 from tico.lowering.program import DeviceTensor
-from tico.lowering.registry import lowers
+from tico.lowering.registry import composes, lowers
+from tico.lowering.rules.elementwise import number_for
+from tico.lowering.rules.integers import require_int32
 
 
 @lowers(ops.RESHAPE, sharded=True)
@@ -22,6 +27,7 @@ def transpose(tt: Lowerer, x: Value, *, perm: Sizes) -> DeviceTensor | Value:
 
 @lowers(ops.CONCATENATION)
 def concatenation(tt: Lowerer, *parts: Value, axis: int) -> DeviceTensor:
+    require_int32(*parts)
     layout = tt.layout_of(next((x for x in parts if tt.held(x)), parts[0]))
     return tt.concat([tt.get(x, layout) for x in parts if x.numel != 0], axis)
 
@@ -34,15 +40,40 @@ def slice_(tt: Lowerer, x: Value, *, begin: Sizes, size: Sizes, step: Sizes) -> 
 
 @lowers(ops.PAD)
 def pad(tt: Lowerer, x: Value, *, padding: tuple[Sizes, ...], value: float) -> DeviceTensor:
+    require(not x.dtype.is_integer or 0 <= value <= 2**24, "ttnn.pad takes its value as a float")
     in_front = any(before for before, _ in padding)
-    return tt.pad(tt.rows(x) if in_front else x, list(padding), value)
+    return tt.pad(tt.rows(x) if in_front else x, list(padding), number_for(tt, value, x))
+
+
+@composes(ops.PAD)
+def pad_by_joining(g: Builder, x: Value, *, padding: tuple[Sizes, ...], value: float) -> Value:
+    for axis, pair in enumerate(padding):
+        before, after = (g.full((*x.shape[:axis], size, *x.shape[axis + 1 :]), value, x.dtype) for size in pair)
+        x = g.concat([before, x, after], axis)
+    return x
+
+
+@composes(ops.MIRROR_PAD)
+def mirror_pad(g: Builder, x: Value, *, padding: tuple[Sizes, ...], mode: str) -> Value:
+    for axis, (size, pair) in enumerate(zip(x.static_shape, padding)):
+        if any(pair):
+            places = np.pad(np.arange(size), pair, "reflect" if mode == "REFLECT" else "symmetric")
+            x = g.gather(x, g.constant(places, DType.INT32), axis)
+    return x
+
+
+@composes(ops.REVERSE_V2)
+def reverse(g: Builder, x: Value, *, axis: int) -> Value:
+    return g.gather(x, g.constant(list(reversed(range(x.static_shape[axis]))), DType.INT32), axis)
 
 
 @lowers(ops.BROADCAST_TO)
-def broadcast_to(tt: Lowerer, x: Value, *, shape: Sizes) -> DeviceTensor:
+def broadcast_to(tt: Lowerer, x: Value, *, shape: Sizes) -> DeviceTensor | Value:
+    if x.numel == tt.result.numel:
+        return x
     return tt.expand(tt.get(x, shape=(1,) * (len(shape) - x.rank) + x.static_shape), list(shape))
 
 
 @lowers(ops.TILE)
-def tile(tt: Lowerer, x: Value, *, multiples: Sizes) -> DeviceTensor:
-    return tt.repeat(x, list(multiples))
+def tile(tt: Lowerer, x: Value, *, multiples: Sizes) -> DeviceTensor | Value:
+    return x if x.numel == tt.result.numel else tt.repeat(x, list(multiples))

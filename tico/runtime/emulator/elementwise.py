@@ -98,6 +98,9 @@ for _name, _function in BINARY.items():
     _emulate_binary(_name, _function)
 
 
+emulates("ttnn.atan2")(torch.atan2)
+
+
 @emulates("ttnn.where")
 def where(condition: Tensor, if_true: Tensor | float, if_false: Tensor | float) -> Tensor:
     return torch.where(condition != 0, _tensor(if_true, condition), _tensor(if_false, condition))

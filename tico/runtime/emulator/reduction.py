@@ -30,5 +30,9 @@ for _name, _function in _REDUCTIONS.items():
 
 emulates("ttnn.cumsum")(lambda x, dim: x.cumsum(dim))
 emulates("ttnn.cumprod")(lambda x, dim: x.cumprod(dim))
-emulates("ttnn.sort")(lambda x, dim=-1, descending=False: tuple(x.sort(dim=dim, descending=descending, stable=True)))
 emulates("ttnn.topk")(lambda x, k, dim=-1, largest=True: tuple(x.topk(k, dim, largest)))
+
+
+@emulates("ttnn.sort")
+def sort(x: Tensor, dim: int = -1, descending: bool = False, stable: bool = False) -> tuple[Tensor, ...]:
+    return tuple(x.sort(dim=dim, descending=descending, stable=True))
