@@ -10,7 +10,7 @@ from torch.export import ExportedProgram
 import tico.export.converters  # noqa: F401 (they register themselves)
 from tico.export.capture import explain, quiet_torch
 from tico.export.registry import CONVERTERS, DECOMPOSITIONS
-from tico.passes._editing import is_functional
+from tico.passes._editing import is_functional, writes_in_place
 
 
 @cache
@@ -30,6 +30,12 @@ def decomposition_table() -> dict[Any, Callable[..., Any]]:
     return {op: function for op, function in known.items() if op not in CONVERTERS or not _can_be_kept(op)}
 
 
+def _for_hidden_writes(program: ExportedProgram) -> dict[Any, Callable[..., Any]]:
+    """A norm that updates its statistics has a converter, but only its decomposition shows the update."""
+    writers = {node.target for node in program.graph.nodes if writes_in_place(node)}
+    return {op: function for op, function in _torch_decompositions().items() if op in writers}
+
+
 def _is_ready(program: ExportedProgram) -> bool:
     operators = {node.target for node in program.graph.nodes if isinstance(node.target, torch._ops.OperatorBase)}
     return operators <= CONVERTERS.keys() and is_functional(program)
@@ -40,7 +46,7 @@ def decomposed(program: ExportedProgram, *, ours: bool) -> ExportedProgram:
     if not (ours and _is_ready(program)):
         try:
             with quiet_torch():
-                program = program.run_decompositions(decomposition_table())
+                program = program.run_decompositions(decomposition_table() | _for_hidden_writes(program))
         except Exception as error:
             raise explain(error, "torch cannot decompose the captured model") from error
     program._state_dict, program._constants = dict(program.state_dict), dict(program.constants)

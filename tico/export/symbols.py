@@ -9,7 +9,7 @@ from torch.export import ExportedProgram
 
 from tico.export.registry import Unsupported
 from tico.ir import Dim
-from tico.ir.dims import ceildiv, floordiv, maximum, minimum, product, symbol
+from tico.ir.dims import ceildiv, floordiv, maximum, minimum, product, surely_at_most, symbol
 
 DATA_DEPENDENT = "a shape or a Python number here depends on the values in a tensor"
 
@@ -50,6 +50,17 @@ class Symbols:
             return self._known[expr]
         if expr.free_symbols - self._known.keys():
             raise Unsupported(DATA_DEPENDENT)
+        if type(expr).__name__ in ("TruncToInt", "FloorToInt") and (scaled := self._scaled(expr.args[0])) is not None:
+            return scaled
         if type(expr).__name__ not in _FUNCTIONS:
             raise Unsupported(f"the dynamic size {expr} is not integer arithmetic")
         return _FUNCTIONS[type(expr).__name__](*map(self.expression, expr.args))
+
+    def _scaled(self, expr: Any) -> Dim | None:
+        """`int(size * factor)`, as resizing computes it, where the product is exact in a double."""
+        factor, rest = expr.as_coeff_Mul()
+        numerator, denominator = float(factor).as_integer_ratio()
+        if type(rest).__name__ != "ToFloat" or not 0 < numerator < 2**22:
+            return None
+        size = self.expression(rest.args[0])
+        return size * numerator // denominator if denominator == 1 or surely_at_most(0, size) else None

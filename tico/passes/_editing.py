@@ -37,7 +37,13 @@ def static_shape(node: fx.Node) -> tuple[int, ...] | None:
     return shape if all(isinstance(dim, int) for dim in shape) else None
 
 
+_NORMS_WITH_STATISTICS = (aten.batch_norm.default, aten.instance_norm.default, aten.native_batch_norm.default)
+
+
 def writes_in_place(node: fx.Node) -> bool:
+    if node.target in _NORMS_WITH_STATISTICS:  # in training they update them, which their schemas do not say
+        mean, variance, training = arguments(node)[3:6]
+        return training and (mean is not None or variance is not None)
     schema = getattr(node.target, "_schema", None)
     return schema is not None and schema.is_mutable and node.target is not aten.detach_.default
 

@@ -1,12 +1,24 @@
 """Converters from ATen operators to Graph operators, one family a file. Each has its operator's own signature."""
 
 from tico.export.converters import (  # noqa: F401 (they register themselves)
+    bitwise,
+    convolution,
     creation,
     elementwise,
+    functions,
+    grid_sample,
     indexing,
     linear,
     movement,
     norms,
+    padding,
+    patches,
+    pooling,
+    recurrent,
     reduction,
-    spatial,
+    resize,
+    scans,
+    scatter,
+    sorting,
+    strides,
 )
