@@ -3,39 +3,59 @@
 import math
 from typing import Any
 
+from tico.export.converters.promotion import overloads
 from tico.export.registry import Converting, aten, converts, require
 from tico.ir import DType, Value, ops
 from tico.ir.dims import product
 
 
+def _is_weight(x: Value) -> bool:
+    transposed = x.made_by(ops.TRANSPOSE)
+    return x.rank == 2 and x.dtype.is_float and (transposed.inputs[0] if transposed else x).data is not None
+
+
 def _product(g: Converting, a: Value, b: Value) -> Value:
-    """Of operands of rank 2 or more. A weight goes into FULLY_CONNECTED, which takes it transposed."""
-    if (
-        b.rank == 2
-        and b.dtype.is_float
-        and (b.data or (b.node and b.node.op is ops.TRANSPOSE and b.node.inputs[0].data))
-    ):
-        return g.op(ops.FULLY_CONNECTED, a, g.transpose(b, (1, 0)))
-    return g.matmul(a, b)
+    """As `torch.matmul`, but a vector keeps an axis of 1. A weight goes, transposed, into FULLY_CONNECTED."""
+    a, b = g.at_rank(a, max(a.rank, 2)), g.unsqueeze(b, 1) if b.rank == 1 else b
+    result = g.op(ops.FULLY_CONNECTED, a, g.transpose(b, (1, 0))) if _is_weight(b) else g.matmul(a, b)
+    return g.full(result.shape, 0, result.dtype) if a.shape[-1] == 0 else result
 
 
-@converts(aten.mm.default, aten.bmm.default, aten.matmul.default)
+@converts(*overloads("mm bmm matmul mv dot vdot"))
 def matmul(g: Converting, a: Value, b: Value) -> Value:
-    return g.reshape(_product(g, g.at_rank(a, max(a.rank, 2)), g.unsqueeze(b, 1) if b.rank == 1 else b), g.result.shape)
+    return g.reshape(_product(g, a, b), g.result.shape)
 
 
-@converts(aten.addmm.default)
+@converts(*overloads("addmm addmv baddbmm"))
 def addmm(g: Converting, bias: Value, a: Value, b: Value, *, beta: Any, alpha: Any) -> Value:
-    result = g.mul(_product(g, a, b), alpha)
+    """With a `beta` of 0, not even a NaN in the bias counts."""
+    result = g.mul(matmul(g, a, b), alpha)
     return result if beta == 0 else g.add(result, g.mul(bias, beta))
+
+
+@converts(aten.addbmm.default)
+def addbmm(g: Converting, bias: Value, a: Value, b: Value, *, beta: Any, alpha: Any) -> Value:
+    """The sum over the batch is one product with a longer inner axis."""
+    (batch, rows, inner), columns = a.shape, b.shape[2]
+    a, b = g.reshape(g.move_axis(a, 0, 1), (rows, batch * inner)), g.reshape(b, (batch * inner, columns))
+    return addmm(g, bias, a, b, beta=beta, alpha=alpha)
 
 
 @converts(aten.linear.default)
 def linear(g: Converting, x: Value, weight: Value, bias: Value | None) -> Value:
-    if weight.rank == 2 and (bias is None or bias.shape == weight.shape[:1]):
+    plain = x.dtype.is_float and weight.rank == 2 and x.shape[-1] != 0
+    if plain and (bias is None or bias.type == (weight.shape[:1], x.dtype)):
         return g.op(ops.FULLY_CONNECTED, x, weight, *([bias] if bias else []))
-    result = g.reshape(g.op(ops.FULLY_CONNECTED, x, g.at_rank(weight, 2)), g.result.shape)
-    return g.add(result, bias) if bias else result
+    result = matmul(g, x, g.transpose(weight, range(weight.rank)[::-1]))
+    return g.add(result, g.cast(bias, result.dtype)) if bias else result
+
+
+def _added_mask(g: Converting, mask: Value, q: Value, k: Value, causal: bool) -> Value:
+    """What a mask adds to the scores."""
+    mask = g.select(mask, g.constant(0, q.dtype), -math.inf) if mask.dtype is DType.BOOL else g.cast(mask, q.dtype)
+    if not causal:
+        return mask
+    return g.select(g.less(g.unsqueeze(g.iota(q.shape[-2]), 1), g.iota(k.shape[-2])), -math.inf, mask)
 
 
 @converts(aten.scaled_dot_product_attention.default)
@@ -52,6 +72,11 @@ def attention(
     enable_gqa: bool,
 ) -> Value:
     require(dropout_p == 0, "attention dropout draws random numbers; pass dropout_p=0 for inference")
+    if any(0 in x.shape for x in (k, v)) and q.shape[-1] != 0:
+        return g.full(g.result.shape, 0, q.dtype)
+    require(q.shape[-1] != 0, "its queries are empty vectors")
+    if mask is not None and mask.dtype is DType.FLOAT32:  # as a half float, its lowest number would become -inf
+        q, k, v = (g.widen(x) for x in (q, k, v))
     rank = max(len(g.result.shape), 4)
     *batch, heads, _, _ = (1,) * (rank - len(g.result.shape)) + g.result.shape
 
@@ -62,8 +87,8 @@ def attention(
     groups = ops.broadcast_shapes(k.shape[-3:-2], v.shape[-3:-2])[0]
     operands = [at_rank_4(q, heads), at_rank_4(k, groups), at_rank_4(v, groups)]
     if mask is not None:
-        mask = g.select(mask, g.constant(0, q.dtype), -math.inf) if mask.dtype is DType.BOOL else g.cast(mask, q.dtype)
-        mask = g.at_rank(mask, rank)
+        mask = g.at_rank(_added_mask(g, mask, q, k, is_causal), rank)
         operands.append(mask if rank == 4 else at_rank_4(mask, mask.shape[-3]))
     scale = 1 / math.sqrt(int(q.shape[-1])) if scale is None else scale
-    return g.reshape(g.op(ops.ATTENTION, *operands, scale=scale, causal=is_causal), g.result.shape)
+    result = g.op(ops.ATTENTION, *operands, scale=scale, causal=is_causal and mask is None)
+    return g.cast(g.reshape(result, g.result.shape), g.result.dtype)

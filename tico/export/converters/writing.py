@@ -1,0 +1,97 @@
+"""Writing at places that a tensor names. Circle has only SCATTER_ND, which sums into zeros.
+
+To replace or to reduce, the places are sorted, so that equal ones lie together in their own order. SCATTER_ND then
+only tells each place which update is its last, and a gather fetches that. So any dtype, inf and NaN come through.
+"""
+
+from tico.export.converters.promotion import as_numbers, combine
+from tico.export.converters.scans import scan
+from tico.ir import Builder, Dim, DType, Op, Value, ops
+from tico.ir.ops.declare import with_dim
+
+
+def checked(g: Builder, index: Value, size: Dim) -> Value:
+    """As int32. Running fails for an index out of range, which arithmetic on it could otherwise hide."""
+    return g.gather(g.iota(size), index, 0)
+
+
+def along(g: Builder, vector: Value, x: Value, axis: int) -> Value:
+    """A vector, shaped to broadcast along one axis of `x`."""
+    return g.reshape(vector, (vector.numel, *[1] * (x.rank - 1 - axis)))
+
+
+def _summed(g: Builder, places: Value, updates: Value, size: Dim) -> Value:
+    return g.op(ops.SCATTER_ND, g.unsqueeze(places, 1), updates, shape=(size, *updates.shape[1:]))
+
+
+def hits(g: Builder, places: Value, size: Dim) -> Value:
+    """How often each place is named."""
+    return _summed(g, places, g.full(places.shape, 1, DType.INT32), size)
+
+
+def _in_order(g: Builder, places: Value) -> tuple[Value, ...]:
+    return g.node(ops.TOPK_V2, places, k=places.numel).outputs
+
+
+def _last_updates(g: Builder, ordered: Value, numbers: Value, size: Dim) -> Value:
+    """For each place, 1 + the number of its last update, or 0 where there is none."""
+    following = g.narrow(g.pad(ordered, [(0, 1)], -1), 0, 1, ordered.numel)
+    return _summed(g, ordered, g.select(g.equal(ordered, following), 0, g.add(numbers, 1)), size)
+
+
+def _fetched(g: Builder, updates: Value, last: Value, axis: int) -> Value:
+    return g.gather(updates, g.clamp(g.sub(last, 1), 0, None), axis)
+
+
+def replaced(g: Builder, x: Value, axis: int, places: Value, updates: Value) -> Value:
+    """`x.index_copy(axis, places, updates)`, with int32 places. Of duplicates the last wins, as on PyTorch's CPU.
+
+    `updates` broadcasts.
+    """
+    if 0 in places.shape:
+        return x
+    size, updates = x.shape[axis], g.at_rank(updates, x.rank)
+    if updates.shape[axis] == 1:
+        written = hits(g, places, size)
+    else:
+        written = _last_updates(g, *_in_order(g, places), size=size)
+        updates = _fetched(g, updates, written, axis)
+    return g.select(along(g, g.greater(written, 0), x, axis), updates, x)
+
+
+def _sums(g: Builder, x: Value, axis: int, places: Value, updates: Value) -> Value:
+    rows = g.move_axis(g.widen(as_numbers(g, updates)), axis, 0)
+    return g.cast(g.move_axis(_summed(g, places, rows, x.shape[axis]), 0, axis), x.dtype)
+
+
+def _reductions(g: Builder, op: Op, x: Value, axis: int, places: Value, updates: Value) -> Value:
+    ordered, numbers = _in_order(g, places)
+
+    def merge(earlier: list[Value], later: list[Value]) -> list[Value]:
+        return [later[0], g.select(g.equal(earlier[0], later[0]), combine(g, op, earlier[1], later[1]), later[1])]
+
+    keys = g.at_rank(along(g, ordered, x, axis), x.rank)
+    _, running = scan(g, [keys, g.gather(updates, numbers, axis)], axis, merge)
+    return _fetched(g, running, _last_updates(g, ordered, g.iota(places.numel), x.shape[axis]), axis)
+
+
+_REDUCTIONS = {"prod": ops.MUL, "amax": ops.MAXIMUM, "amin": ops.MINIMUM, "sum": ops.ADD, "mean": ops.ADD}
+
+
+def reduced(
+    g: Builder, x: Value, axis: int, places: Value, updates: Value, how: str, include_self: bool = True
+) -> Value:
+    """`x.index_reduce(axis, places, updates, how)`, with int32 places. `how` may also be "sum"."""
+    if 0 in places.shape:
+        return x
+    op, updates = _REDUCTIONS[how], g.broadcast_to(updates, with_dim(x.shape, axis, places.numel))
+    new = _sums(g, x, axis, places, updates) if op is ops.ADD else _reductions(g, op, x, axis, places, updates)
+    new = combine(g, op, x, new) if include_self else new
+    if how == "sum" and include_self:
+        return new
+    counts = along(g, hits(g, places, x.shape[axis]), x, axis)
+    if how == "mean":
+        wide = g.widen(new) if x.dtype.is_float else g.cast(new, DType.INT64)
+        divisor = g.cast(g.clamp(g.add(counts, int(include_self)), 1, None), wide.dtype)
+        new = g.cast(g.op(ops.DIV if x.dtype.is_float else ops.FLOOR_DIV, wide, divisor), x.dtype)
+    return g.select(g.greater(counts, 0), new, x)
