@@ -1,7 +1,17 @@
 import pytest
 import torch
 
+from tico.runtime.mock import open_mock
+
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="module")
+def mock():
+    """Held open, so that each session need not open it again."""
+    device = open_mock()
+    yield device
+    device.close()

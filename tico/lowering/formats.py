@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
-from tico.ir import Graph, Node, Source, Value, ops
+from tico.ir import Graph, Node, Value, ops
+from tico.lowering.overrides import Overrides
 from tico.lowering.specs import BFLOAT4_B, BFLOAT8_B, BFLOAT16, FLOAT32, INT32, DataType, compute_config
 
 WEIGHT_FORMATS = {"fp32": FLOAT32, "bf16": BFLOAT16, "bfp8": BFLOAT8_B, "bfp4": BFLOAT4_B}
 
 _COMPARISONS = {ops.EQUAL, ops.NOT_EQUAL, ops.LESS, ops.LESS_EQUAL, ops.GREATER, ops.GREATER_EQUAL}
-_NEED_EVERY_DIGIT = {ops.SIN, ops.COS, ops.FLOOR, ops.CEIL, ops.ROUND, ops.TRUNC, *_COMPARISONS}
+_ROUNDINGS = {ops.FLOOR, ops.CEIL, ops.ROUND, ops.TRUNC, ops.FLOOR_DIV, ops.FLOOR_MOD}
+_NEED_EVERY_DIGIT = {ops.SIN, ops.COS, ops.ARG_MAX, ops.ARG_MIN, ops.TOPK_V2, *_ROUNDINGS, *_COMPARISONS}
 
 
 class Formats:
     """Integers are int32. Floats follow the precision, and so do booleans, as 0 and 1."""
 
-    def __init__(self, graph: Graph, precision: str, arch: str) -> None:
+    def __init__(self, graph: Graph, precision: str, arch: str, overrides: Overrides | None = None) -> None:
         self.precision = precision
+        self._overrides = overrides
         self.float = FLOAT32 if precision == "fp32" else BFLOAT16
         self.wide = _index_arithmetic(graph)
         """The float values that are float32 at any precision."""
+        if overrides and precision != "fp32":
+            asked = [node for node in graph.nodes if overrides.of(node) == "fp32"]
+            self.wide.update(value for node in asked for value in node.outputs if value.dtype.is_float)
         # On Wormhole, HiFi4 with float32 accumulation gives rare large errors.
         self.compute = compute_config("HiFi4" if arch == "blackhole" else "HiFi3")
 
@@ -27,20 +33,20 @@ class Formats:
             return INT32
         return FLOAT32 if value in self.wide else self.float
 
-    def of_weight(self, source: Source) -> DataType:
-        """The format of the matrix in a product that came from `source`."""
-        return WEIGHT_FORMATS[self.precision]
+    def of_weight(self, node: Node) -> DataType:
+        """The format of a product's constant matrix."""
+        return WEIGHT_FORMATS[self._overrides.of(node) if self._overrides else self.precision]
 
 
 def _index_arithmetic(graph: Graph) -> set[Value]:
-    """Floats computed from integers alone, on their way to an index, a comparison or an angle.
+    """Floats computed from integers and masks alone, on their way to an index, a comparison or an angle.
 
     bfloat16 counts only to 256, so position 1001 times a rotary frequency would be off by whole radians.
     """
     counted: set[Value] = set()
     for node in graph.nodes:
         varying = [x for x in node.inputs if x.data is None]
-        from_integers = node.op is ops.CAST and node.inputs[0].dtype.is_integer
+        from_integers = node.op is ops.CAST and not node.inputs[0].dtype.is_float
         from_counted = any(x in counted for x in varying) and all(x in counted or not x.dtype.is_float for x in varying)
         if from_integers or from_counted:
             counted.update(value for value in node.outputs if value.dtype.is_float)

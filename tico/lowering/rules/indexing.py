@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from functools import partial, reduce
 
-from tico.ir import Builder, DType, Value, ops
+from tico.ir import Builder, Value, ops
 from tico.lowering.calls import require
 from tico.lowering.lowerer import Lowerer, Sizes
 from tico.lowering.program import DeviceTensor
