@@ -1,7 +1,8 @@
-"""Markers: `ttnn` tests skip where it is missing, unless --require-ttnn; `slow` ones run only with --slow."""
+"""Markers: `ttnn` and `hub` tests skip, with a reason, where they cannot run; `slow` ones run only with --slow."""
 
 import importlib.util
 import sys
+from functools import cache
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import torch
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests that take long")
-    parser.addoption("--require-ttnn", action="store_true", help="fail a ttnn test that would be skipped")
+    parser.addoption("--strict-skips", action="store_true", help="fail a ttnn or hub test that would be skipped")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -18,18 +19,30 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
 
 
+@cache
+def hub_is_reachable():
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return bool(hf_hub_download("microsoft/resnet-50", "config.json"))
+    except Exception:
+        return False
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("ttnn") and importlib.util.find_spec("ttnn") is None:
         version = "{}.{}".format(*sys.version_info)
         pytest.skip(f"ttnn is not installed: it has wheels for Python 3.10 and 3.12 on Linux, and this is {version}")
+    if item.get_closest_marker("hub") and not hub_is_reachable():
+        pytest.skip("the Hugging Face hub cannot be reached")
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    skipped = report.skipped and not hasattr(report, "wasxfail")
-    if skipped and item.get_closest_marker("ttnn") and item.config.getoption("--require-ttnn"):
-        report.outcome, report.longrepr = "failed", f"A ttnn test was skipped: {report.longrepr[-1]}"
+    required = item.config.getoption("--strict-skips") and any(map(item.get_closest_marker, ("ttnn", "hub")))
+    if required and report.skipped and not hasattr(report, "wasxfail"):
+        report.outcome, report.longrepr = "failed", f"This test may not be skipped: {report.longrepr[-1]}"
     return report
 
 

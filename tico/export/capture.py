@@ -15,7 +15,7 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from tico.errors import ExportError, InputError, TicoWarning
-from tico.export.sources import is_library
+from tico.export.sources import exact_lines, is_library
 from tico.ir.data import storage_key
 
 _DATA_DEPENDENT = (
@@ -92,7 +92,7 @@ def capture(
     _register_dataclasses(examples)
     hook = None if strict else module.register_forward_hook(lambda _, __, result: _register_dataclasses(result))
     try:
-        with quiet_torch(), torch.no_grad():
+        with quiet_torch(), exact_lines(), torch.no_grad():
             program = torch.export.export(
                 module, *_plain_examples(examples), dynamic_shapes=dynamic_shapes, strict=strict
             )

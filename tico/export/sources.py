@@ -2,8 +2,12 @@
 
 import re
 import sysconfig
+from contextlib import AbstractContextManager
 from functools import lru_cache
+from itertools import dropwhile
 from pathlib import Path
+from traceback import StackSummary
+from unittest.mock import patch
 
 import torch
 from torch import fx
@@ -40,6 +44,16 @@ def _innermost(trace: str) -> tuple[str, int, str]:
         return "", 0, ""
     file, line, text = frames[-1]
     return _relative(file), int(line), text.strip()
+
+
+def _models_frames(_: object, stack: StackSummary) -> StackSummary:
+    inside = dropwhile(lambda frame: frame.name != "forward", stack)
+    return StackSummary.from_list([f for f in inside if f.name == "forward" or not is_library(f.filename)])
+
+
+def exact_lines() -> AbstractContextManager[object]:
+    """While it lasts, a capture also records the functions that `forward` calls. torch keeps only `forward` itself."""
+    return patch.object(fx.proxy.TracerBase, "_filter_traceback_frames", _models_frames, create=True)
 
 
 def operator_name(target: object) -> str:

@@ -7,6 +7,7 @@ from tico.rewrites.absorb_transposes import absorb_transposes
 from tico.rewrites.fold_constants import fold_constants
 from tico.rewrites.fold_scale_and_shift import fold_scale_and_shift
 from tico.rewrites.fuse_activations import fuse_activations
+from tico.rewrites.gather_to_slice import gather_to_slice
 from tico.rewrites.merge_movement import merge_movement
 from tico.rewrites.remove_empty import remove_empty
 from tico.rewrites.remove_identities import remove_identities
@@ -18,6 +19,7 @@ REWRITES: list[Rewrite] = [
     remove_empty,
     remove_identities,
     fold_constants,
+    gather_to_slice,
     merge_movement,
     sink_broadcasts,
     absorb_transposes,

@@ -1,3 +1,5 @@
+from torch import Tensor
+
 from tico.errors import ExportError, InputError
 from tico.ir import Builder, Node, Value, ops, rewrites
 from tico.ir.dims import is_static
@@ -13,15 +15,26 @@ def _nbytes(value: Value) -> int:
     return int(value.numel) * value.dtype.itemsize
 
 
+def _stored(value: Value) -> Value:
+    """What the file would hold of a constant. A broadcast one is never stored in full."""
+    broadcast = value.made_by(ops.BROADCAST_TO)
+    return broadcast.inputs[0] if broadcast and is_static(value.shape) else value
+
+
+def _tensor(value: Value) -> Tensor:
+    data = _stored(value).data
+    assert data is not None
+    return data.tensor().expand(value.static_shape)
+
+
 def _keeps_file_small(node: Node) -> bool:
-    # A constant that something else reads too stays in the file, so folding frees nothing of it.
-    freed = sum(_nbytes(value) for value in set(node.inputs) if len(value.uses) == 1)
-    made = sum(map(_nbytes, node.outputs))
     if node.op is ops.BROADCAST_TO:
         return False
-    if node.op is ops.RESHAPE and node.inputs[0].data and node.inputs[0].data.tensor().is_contiguous():
+    if node.op is ops.RESHAPE and _tensor(node.inputs[0]).is_contiguous():
         return True  # the same bytes, which are stored once
-    return made <= max(freed, _ALWAYS_BYTES)
+    # A constant that something else reads too stays in the file, so folding frees nothing of it.
+    freed = sum(_nbytes(value) for value in set(node.inputs) if value.data and len(value.uses) == 1)
+    return sum(map(_nbytes, node.outputs)) <= max(freed, _ALWAYS_BYTES)
 
 
 @rewrites()
@@ -31,11 +44,14 @@ def fold_constants(g: Builder, node: Node) -> list[Value] | None:
     Before: y = x + transpose(w) * 2
     After:  y = x + w2
     """
-    data = [value.data for value in node.inputs if value.data is not None]
-    if len(data) < len(node.inputs) or not is_static(tuple(node.attrs.values())) or not _keeps_file_small(node):
+    # An elementwise operator is better off before the broadcast, where `sink_broadcasts` puts it.
+    operands = node.inputs if node.op in ops.ELEMENTWISE else map(_stored, node.inputs)
+    if not all(value.data for value in operands) or not is_static(tuple(node.attrs.values())):
+        return None
+    if not _keeps_file_small(node):
         return None
     try:
-        results = run_node(node, [item.tensor() for item in data])
+        results = run_node(node, [_tensor(value) for value in node.inputs])
     except InputError as error:
         raise ExportError(f"{error}. It depends on no input, so the model itself fails there.") from error
     name = node.inputs[0].name if node.op in _VIEWS else ""

@@ -105,7 +105,7 @@ def _namedtuple(tree: Tree, items: list[Any]) -> Any:
 
 
 def _record(tree: Tree, items: list[Any]) -> Any:
-    """Fills the fields in directly. The constructor is code that the file would pick, and it has already had its say."""
+    """Fills the fields in directly. The constructor would be code that the file picks."""
     kind: Any = _imported_class(tree.value)
     fields = getattr(kind, "__dataclass_fields__", {})
     if not fields or not set(tree.keys) <= set(fields):

@@ -1,0 +1,209 @@
+"""Arguments, results, state and refusals, as the module's user sees them."""
+
+import collections
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import tico
+from tests.support import Function, assert_exports
+
+
+def reloaded(model, tmp_path):
+    model.save(tmp_path / "m.circle")
+    return tico.CircleModel.load(tmp_path / "m.circle")
+
+
+class Options(nn.Module):
+    def forward(self, x, pair, scale=2.0, *, extra=None, name="a"):
+        return x * scale + pair[0] - pair[1]["b"] + (0 if extra is None else extra)
+
+
+def test_keyword_nested_and_constant_arguments(tmp_path):
+    x, a, b, extra = torch.randn(4, 3)
+    module, pair = Options().eval(), (a, {"b": b})
+    model = reloaded(tico.convert(module, (x,), {"extra": extra, "scale": 3.0, "pair": pair}), tmp_path)
+    expected = module(x, pair, 3.0, extra=extra)
+    torch.testing.assert_close(model(x, pair, 3.0, extra=extra), expected)
+    torch.testing.assert_close(model(extra=extra, pair=[a, {"b": b}], x=x), expected)
+    for call, complaint in [
+        (lambda: model(x, pair, 2.0, extra=extra), "scale was fixed at 3.0"),
+        (lambda: model(x, pair), "got no 'extra'"),
+        (lambda: model(x, pair, 3.0, extra), "4 positional"),
+        (lambda: model(x, (a, {"c": b}), extra=extra), r"keys \['b'\]"),
+        (lambda: model(x[:2], pair, extra=extra), r"x should be float32\[3\], and is float32\[2\]"),
+        (lambda: model(x.long(), pair, extra=extra), "is int64"),
+    ]:
+        with pytest.raises(tico.InputError, match=complaint):
+            call()
+
+
+@dataclasses.dataclass
+class Boxes:
+    corners: torch.Tensor
+    scores: list
+    note: torch.Tensor | None = None
+
+
+class Pair(NamedTuple):
+    low: torch.Tensor
+    high: torch.Tensor
+
+
+def test_results_keep_their_structure(tmp_path):
+    x = torch.randn(3)
+    module = Function(lambda x: {"pair": Pair(-x, x), 3: [None, 7, "text"], "boxes": Boxes(x + 1, [x * 2])})
+    result = reloaded(tico.convert(module, (x,)), tmp_path)(x)
+    assert list(result) == ["pair", 3, "boxes"] and result[3] == [None, 7, "text"]
+    assert type(result["pair"]) is Pair and type(result["boxes"]) is Boxes and result["boxes"].note is None
+    torch.testing.assert_close(
+        [*result["pair"], result["boxes"].corners, *result["boxes"].scores], [-x, x, x + 1, x * 2]
+    )
+
+
+def test_a_dataclass_argument():
+    boxes = Boxes(torch.randn(2), [torch.randn(2)])
+    assert_exports(lambda b: b.corners + b.scores[0], boxes)
+
+
+def test_a_class_that_is_not_imported_gets_a_stand_in(tmp_path):
+    kind = collections.namedtuple("Vanishing", "first second")
+    model = reloaded(tico.convert(Function(lambda x: kind(x, -x)), (x := torch.randn(2),)), tmp_path)
+    torch.testing.assert_close(model(x).second, -x)
+
+
+def test_results_share_memory_with_nothing():
+    model = assert_exports(Function(lambda m, x: (x, m.w, x.view(-1), x), w=torch.ones(100)), x := torch.randn(2, 3))
+    before = x.clone()
+    for result in model(x):
+        result.zero_()
+    torch.testing.assert_close((x, model(x)[1]), (before, torch.ones(100)))
+
+
+def test_one_example_given_twice_stays_two_inputs():
+    x, y = torch.randn(2, 3)
+    torch.testing.assert_close(tico.convert(Function(lambda a, b: a - 2 * b), (x, x))(x, y), x - 2 * y)
+
+
+def test_non_contiguous_inputs_and_numpy_arrays():
+    x = torch.randn(4, 6).t()
+    model = assert_exports(lambda a: a.reshape(-1)[::5] * 2, x)
+    for array in (x.numpy().astype(">f8"), np.asfortranarray(x.numpy()), x.numpy()[::-1][::-1]):
+        torch.testing.assert_close(model(array), x.reshape(-1)[::5] * 2)
+
+
+def test_tied_weights_are_stored_once(tmp_path):
+    table, head = nn.Embedding(500, 100), nn.Linear(100, 500, bias=False)
+    head.weight = table.weight
+    assert_exports(nn.Sequential(table, head), torch.tensor([3, 499])).save(tmp_path / "m.circle")
+    assert table.weight.nbytes < (tmp_path / "m.circle").stat().st_size < 1.05 * table.weight.nbytes
+
+
+def test_training_on_does_not_change_an_exported_model():
+    module, x = nn.Linear(40, 40).eval(), torch.randn(40)
+    expected, model = module(x).detach(), tico.convert(module, (x,))
+    module.weight.data.zero_()
+    torch.testing.assert_close(model(x), expected)
+
+
+def test_training_mode_gets_a_warning():
+    with pytest.warns(tico.TicoWarning, match="training mode"):
+        tico.convert(nn.Linear(2, 2), (torch.randn(2),))
+
+
+def add_in_place(m, x):
+    m.total.add_(x)
+    return m.total * 2
+
+
+def assign(m, x):
+    m.total = m.total + x
+    return m.total * 2
+
+
+@pytest.mark.parametrize("device", ["cpu", "emulator"])
+@pytest.mark.parametrize("step", [add_in_place, assign])
+def test_state_is_carried_and_reset(step, device, tmp_path):
+    start, x = torch.tensor([1.0, 2.0]), torch.tensor([10.0, 20.0])
+    module = Function(step, total=start.clone())
+    model = reloaded(tico.convert(module, (x,)), tmp_path)
+    assert torch.equal(module.total, start)
+    with tico.load(model, device) as session:
+        for _ in range(2):
+            torch.testing.assert_close([session(x), session(x)], [(start + x) * 2, (start + 2 * x) * 2])
+            session.reset()
+
+
+def test_a_changed_input_is_written_back(tmp_path):
+    def scale_row(x, y):
+        x[0].mul_(y)
+        return x.sum()
+
+    x, y = torch.randn(2, 3), torch.randn(3)
+    ours, theirs = x.clone(), x.clone()
+    model = reloaded(tico.convert(Function(scale_row), (ours, y)), tmp_path)
+    assert torch.equal(ours, x)
+    torch.testing.assert_close((model(ours, y), ours), (scale_row(theirs, y), theirs))
+
+
+def test_out_fills_the_callers_tensors():
+    x = torch.randn(3)
+    with tico.load(tico.convert(Function(lambda x: (x + 1, {"k": -x})), (x,)), "cpu") as session:
+        out = (torch.empty(3), {"k": torch.empty(3)})
+        assert session.run((x,), out=out) is out
+        torch.testing.assert_close(out, (x + 1, {"k": -x}))
+        with pytest.raises(tico.InputError, match=r"should be float32\[3\]"):
+            session.run((x,), out=(torch.empty(1, 3), out[1]))
+    with pytest.raises(tico.InputError, match="closed"):
+        session(x)
+
+
+def test_auto_says_which_device_it_took(capsys):
+    with tico.load(tico.convert(nn.ReLU().eval(), (torch.randn(2),))) as session:
+        assert f"running on {session.device}" in capsys.readouterr().err
+
+
+def helper(x):
+    return torch.fft.rfft(x).abs()
+
+
+def test_one_error_lists_every_unsupported_operator_with_its_line():
+    def unsupported(x):
+        noise = torch.rand_like(x)
+        return helper(x + noise), x.nonzero()
+
+    with pytest.raises(tico.ExportError) as caught:
+        tico.convert(Function(unsupported), (torch.randn(8),))
+    line = unsupported.__code__.co_firstlineno + 1
+    assert f"test_interface.py:{line}: noise = torch.rand_like(x)" in str(caught.value)
+    assert "return torch.fft.rfft(x).abs()" in str(caught.value) and "aten.nonzero" in str(caught.value)
+
+
+def test_a_branch_on_data_is_explained_with_its_line():
+    with pytest.raises(tico.ExportError, match=r"(?s)depends on the values.*if x.sum\(\) > 0"):
+        tico.convert(Function(lambda x: x if x.sum() > 0 else -x), (torch.randn(2),))
+
+
+def test_a_pt2_converts(tmp_path):
+    module, x = nn.Sequential(nn.Linear(3, 2), nn.ReLU()).eval(), torch.randn(4, 3)
+    torch.export.save(torch.export.export(module, (x,)), tmp_path / "m.pt2")
+    torch.testing.assert_close(tico.convert_from_pt2(tmp_path / "m.pt2")(x), module(x))
+
+
+def test_strict_capture():
+    assert_exports(nn.Linear(3, 2), torch.randn(3), strict=True)
+
+
+def test_dynamic_dimensions_are_never_baked_in(tmp_path):
+    module = Function(lambda m, x: (m.layer(x[:, 1:]).flatten(1).softmax(-1), x.shape[1] * 2), layer=nn.Linear(4, 2))
+    batch, length = torch.export.Dim("batch", max=8), torch.export.Dim("length", min=3, max=64)
+    model = tico.convert(module, (torch.randn(2, 5, 4),), dynamic_shapes={"args": ({0: batch, 1: length},)})
+    model = reloaded(model, tmp_path)
+    for x in (torch.randn(1, 3, 4), torch.randn(7, 33, 4)):
+        torch.testing.assert_close(model(x), module(x))
+    with pytest.raises(tico.InputError, match="1 to 8"):
+        model(torch.randn(9, 5, 4))
