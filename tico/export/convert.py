@@ -86,10 +86,9 @@ def to_model(
 ) -> Model:
     """`program` is decomposed, and is changed. `positional` names the parameters of `forward` that need no keyword."""
     disable = [disable] if isinstance(disable, str) else disable
-    run_passes(
-        program, _chosen_passes(passes, disable), (lambda text: print(text, file=sys.stderr)) if trace_passes else None
-    )
+    chosen = _chosen_passes(passes, disable)
+    run_passes(program, chosen, (lambda text: print(text, file=sys.stderr)) if trace_passes else None)
     entry, state = import_program(program, Weights(), positional)
     simplify(entry.graph, disable)
     check_graph(entry.graph)
-    return Model({DEFAULT_ENTRY: entry}, state)
+    return Model({DEFAULT_ENTRY: entry}, state, passes=chosen)

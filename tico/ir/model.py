@@ -69,6 +69,8 @@ class Model:
     """JSON values that travel with the file, by topic."""
     assets: dict[str, Data] = field(default_factory=dict)
     """Named bytes that travel with the file."""
+    passes: list[Any] | None = None
+    """The passes that made it, for a diagnosis to run again. A file does not keep them."""
 
     @property
     def main(self) -> Entry:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +34,10 @@ class Rewrite:
     name: str
     ops: frozenset[Op] | None
     apply: Callable[[Rewriter, Node], Replacement]
+
+
+gate: ContextVar[Callable[[Rewrite, Node], bool]] = ContextVar("gate", default=lambda rule, node: True)
+"""Asked before each replacement whether to make it. A diagnosis stops the rewrites early, to find a wrong one."""
 
 
 def rewrites(*matched: Op) -> Callable[[Callable[[Any, Node], Replacement]], Rewrite]:
@@ -68,6 +73,8 @@ def _try(rule: Rewrite, node: Node, memo: dict[Any, Any]) -> list[Node] | None:
     g = Rewriter(node.source, memo)
     try:
         result = rule.apply(g, node)
+        if result is not None and not gate.get()(rule, node):
+            result = None
         if result is not None:
             replace(node, [result] if isinstance(result, Value) else result)
     except GraphError as error:
