@@ -11,6 +11,7 @@ from tico._version import __version__
 from tico.errors import DeviceError, ExportError, FileFormatError, InputError, TicoError, TicoWarning
 
 if TYPE_CHECKING:
+    from tico.calibration.search import choose_precision
     from tico.circle_model import CircleModel
     from tico.export.convert import convert, convert_from_exported_program, convert_from_pt2
     from tico.runtime.session import Session, load
@@ -21,6 +22,7 @@ _HOMES = {
     "CircleModel": "tico.circle_model",
     "Session": "tico.runtime.session",
     "Tolerance": "tico.verification.compare",
+    "choose_precision": "tico.calibration.search",
     "convert": "tico.export.convert",
     "convert_from_exported_program": "tico.export.convert",
     "convert_from_pt2": "tico.export.convert",
@@ -39,6 +41,7 @@ __all__ = [
     "TicoWarning",
     "Tolerance",
     "__version__",
+    "choose_precision",
     "convert",
     "convert_from_exported_program",
     "convert_from_pt2",

@@ -8,18 +8,27 @@ from typing import Any, NoReturn
 
 import click
 
+from tico import precision
 from tico.errors import TicoError, TicoWarning
 
 Command = Callable[..., None]
 
 CHECK_FAILED, BAD_INPUT = 1, 2
 
+
+def parse_precision(context: click.Context, option: click.Parameter, words: tuple[str, ...]) -> precision.Precision:
+    try:
+        return precision.parsed(words)
+    except TicoError as error:
+        raise click.UsageError(str(error)) from error
+
+
 precision_option = click.option(
     "--precision",
-    type=click.Choice(["bf16", "fp32", "bfp8", "bfp4"]),
-    default="bf16",
-    show_default=True,
-    help="The number format on the ttnn devices.",
+    multiple=True,
+    metavar="[MODULE=]FORMAT",
+    callback=parse_precision,
+    help="fp32, bf16, bfp8 or bfp4 on the ttnn devices. Repeat it for modules.  [default: the file's own, or bf16]",
 )
 arch_option = click.option(
     "--arch", type=click.Choice(["wormhole", "blackhole"]), help="The chip.  [default: wormhole]"

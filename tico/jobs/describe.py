@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from typing import Any
 
+from tico import precision
 from tico.circle_model import open_model
 from tico.ir import Entry, graph_text
 
@@ -33,6 +34,8 @@ def describe_file(path: str, *, graph: bool = False) -> str:
     constants = (value.data for entry in model.entries.values() for value in entry.graph.constants())
     weights = {data.key: data.nbytes for data in constants if data}
     lines = [f"{path}: {size_text(os.path.getsize(path))}, of which weights {size_text(sum(weights.values()))}"]
+    if formats := precision.stored(model):
+        lines.append(f"Precision: {precision.summary(formats)}")
     for name, entry in model.entries.items():
         lines += _entry_lines(name, entry) + ([graph_text(entry.graph)] if graph else [])
     return "\n".join(lines)

@@ -12,9 +12,8 @@ from tico.ir import Entry
 from tico.ir.dims import as_linear, substitute
 from tico.jobs.export import refuse_overwriting
 from tico.lowering import lower
-from tico.rewrites import simplify
-from tico.runtime.backend import Options
-from tico.runtime.inputs import describe, sizes_of
+from tico.runtime.choice import checked_options
+from tico.runtime.inputs import describe, graph_for, sizes_of
 from tico.runtime.session import load
 from tico.runtime.ttnn_device import ttnn_directory
 from tico.tensor_files import check_output_path, read_inputs, write_tensors
@@ -70,8 +69,5 @@ def check_file(path: str, **options: Any) -> dict[str, Any]:
 def program_text(path: str, **options: Any) -> str:
     """The ttnn calls. It needs no ttnn."""
     model = open_model(path)
-    sizes = sizes_of(model.main, blank_inputs(model.main))
-    graph = model.main.graph.copy(sizes)
-    if sizes:
-        simplify(graph)
-    return str(lower(graph, Options(**options), model.state))
+    graph = graph_for(model.main, sizes_of(model.main, blank_inputs(model.main)))
+    return str(lower(graph, checked_options(model, **options), model.state))

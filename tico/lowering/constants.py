@@ -21,9 +21,9 @@ class Derived(Data):
 
     def __init__(self, node: Node, index: int) -> None:
         super().__init__(node.outputs[index].static_shape, node.outputs[index].dtype)
-        self._operands = [x.data for x in node.inputs if x.data is not None]
+        self.operands = [x.data for x in node.inputs if x.data is not None]
         # A copy, so that a weight does not keep the Graph alive.
-        self._node = Node(node.op, [Value.constant(data) for data in self._operands], node.attrs, node.source)
+        self._node = Node(node.op, [Value.constant(data) for data in self.operands], node.attrs, node.source)
         self._index = index
         self._kept: torch.Tensor | None = None
 
@@ -32,7 +32,7 @@ class Derived(Data):
 
         if self._kept is not None:
             return self._kept
-        result = run_node(self._node, [data.tensor() for data in self._operands])[self._index]
+        result = run_node(self._node, [data.tensor() for data in self.operands])[self._index]
         if self.nbytes <= _KEPT_BYTES:
             self._kept = result
         return result
@@ -41,7 +41,7 @@ class Derived(Data):
         return TensorData(self.tensor()).chunks()
 
     def _identity(self) -> Hashable:
-        operands = tuple((data.key, data.shape, data.dtype) for data in self._operands)
+        operands = tuple((data.key, data.shape, data.dtype) for data in self.operands)
         return self._node.op.name, repr(self._node.attrs), self._index, operands
 
 

@@ -11,6 +11,7 @@ from tico.lowering.driver import Driver
 from tico.lowering.formats import Formats
 from tico.lowering.fusion import fuse
 from tico.lowering.memory import plan_memory
+from tico.lowering.overrides import Overrides
 from tico.lowering.program import Program
 from tico.lowering.schedule import drop_unused, move_transfers_to_the_ends
 from tico.lowering.verifier import verify_program
@@ -26,8 +27,9 @@ def lower(graph: Graph, options: Options, state: Mapping[str, Data] | None = Non
     reason, whatever `options.fallback` says.
     """
     arch = options.arch or "wormhole"
+    overrides = Overrides(graph, options.formats) if options.overrides else None
     fuse(graph, options.precision)
-    program = Driver(Formats(graph, options.precision, arch), arch).run(graph, state or {})
+    program = Driver(Formats(graph, options.precision, arch, overrides), arch).run(graph, state or {})
     move_transfers_to_the_ends(program)
     drop_unused(program)
     plan_memory(program)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from tico.ir import Graph, Model, Value
@@ -26,6 +26,12 @@ class Options:
     mesh: tuple[int, int] | None = None
     trace: bool = False
     timeout: float | None = None
+    overrides: Mapping[str, str] = field(default_factory=dict)
+    """The modules that have another precision, by path."""
+
+    @property
+    def formats(self) -> dict[str, str]:
+        return {"": self.precision, **self.overrides}
 
 
 class Runner(ABC):

@@ -2,9 +2,11 @@
 
 import sys
 from importlib import import_module
+from typing import Any
 
 from tico.errors import InputError
 from tico.ir import Model
+from tico.precision import DEFAULT, Precision, formats_for
 from tico.runtime.backend import Backend, Options
 
 DEVICES = {
@@ -13,7 +15,6 @@ DEVICES = {
     "mock": ("tico.runtime.program_backend", "MockBackend"),
     "ttnn": ("tico.runtime.program_backend", "TtnnBackend"),
 }
-PRECISIONS = ("bf16", "fp32", "bfp8", "bfp4")
 ARCHITECTURES = ("wormhole", "blackhole")
 
 
@@ -22,8 +23,9 @@ def _require_one_of(name: str, given: object, choices: tuple[object, ...]) -> No
         raise InputError(f"{name} is {given!r}. Choose one of: {', '.join(map(str, choices))}.")
 
 
-def checked_options(options: Options) -> Options:
-    _require_one_of("precision", options.precision, PRECISIONS)
+def checked_options(model: Model, precision: Precision = DEFAULT, **others: Any) -> Options:
+    overrides = formats_for(model, precision)
+    options = Options(overrides.pop(""), overrides=overrides, **others)
     _require_one_of("arch", options.arch, (*ARCHITECTURES, None))
     if options.timeout is not None and not (isinstance(options.timeout, int | float) and options.timeout > 0):
         raise InputError(f"timeout is {options.timeout!r}. Give a positive number of seconds, or None.")

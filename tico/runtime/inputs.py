@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from tico.errors import InputError
-from tico.ir import Entry, Value
+from tico.ir import Entry, Graph, Value
 from tico.ir.dims import as_linear, substitute
+from tico.rewrites import simplify
 
 
 def describe(tensor: Tensor) -> str:
@@ -69,3 +70,11 @@ def sizes_of(entry: Entry, tensors: Sequence[Tensor]) -> dict[str, int]:
         if substitute(condition, sizes) < 0:
             raise InputError(f"The model was exported for sizes with {condition} >= 0, and these are {sizes}.")
     return sizes
+
+
+def graph_for(entry: Entry, sizes: dict[str, int]) -> Graph:
+    """A copy of the entry's Graph with concrete shapes."""
+    graph = entry.graph.copy(sizes)
+    if sizes:
+        simplify(graph)
+    return graph

@@ -109,6 +109,7 @@ class ProgramRunner(Runner):
         self._store = store
         self._device = store.device
         self._timeout = options.timeout
+        self._formats = options.formats
         self._executor: Executor | None = Executor(self.program, store)
         self._replayer = Replayer(self._executor) if options.trace else None
         self._prepares = any(FUNCTIONS[call.function].prepares for call in program.calls)
@@ -129,7 +130,7 @@ class ProgramRunner(Runner):
             return self._counted(executor, inputs, hook)
 
     def report(self) -> dict[str, Any]:
-        figures = {"arch": self._device.arch, **report.figures(self.program)}
+        figures = {"arch": self._device.arch, "precision": dict(self._formats), **report.figures(self.program)}
         if self._device.launch_count() is not None:
             figures["launches"] = self._launches if self._launches is not None else self._count_launches()
         return figures

@@ -16,10 +16,10 @@ from tico.errors import InputError
 from tico.files import PathLike
 from tico.ir import Entry, Model
 from tico.ir.dims import is_static, substitute
-from tico.rewrites import simplify
+from tico.precision import DEFAULT, Precision
 from tico.runtime.backend import Observer, Options, Runner
 from tico.runtime.choice import checked_options, choose_device, open_backend
-from tico.runtime.inputs import as_tensor, describe, sizes_of
+from tico.runtime.inputs import as_tensor, describe, graph_for, sizes_of
 from tico.runtime.structure import bind, flatten, unflatten
 
 _CACHED_SHAPES = 16
@@ -28,7 +28,7 @@ _CACHED_SHAPES = 16
 def load(
     path_or_model: PathLike | CircleModel,
     device: str = "auto",
-    precision: str = "bf16",
+    precision: Precision = DEFAULT,
     fallback: bool = True,
     arch: str | None = None,
     mesh: tuple[int, int] | None = None,
@@ -39,15 +39,18 @@ def load(
 
     Args:
         device: `cpu`, `emulator`, `mock`, `ttnn`, or `auto` for a card where there is one and `cpu` otherwise.
-        precision: The number format on the three ttnn devices. `cpu` computes in the file's own dtypes.
+        precision: The number format on the three ttnn devices: `fp32`, `bf16`, `bfp8` or `bfp4`, or a mapping from
+            module paths to those, where "" is the whole model. Left out, it is the choice that the file stores, if
+            any; `auto` insists on that. `cpu` computes in the file's own dtypes.
         fallback: With False, refuse a model that needs the host for some operator.
         arch: `wormhole` or `blackhole`, for `emulator` and `mock`. A card tells its own.
         mesh: The rows and columns of chips.
         trace: Capture the ttnn calls once, and replay them.
         timeout: Seconds after which a stuck run ends with an error.
     """
-    options = checked_options(Options(precision, fallback, arch, mesh, trace, timeout))
-    return Session(open_model(path_or_model), choose_device(device), options)
+    model = open_model(path_or_model)
+    options = checked_options(model, precision, fallback=fallback, arch=arch, mesh=mesh, trace=trace, timeout=timeout)
+    return Session(model, choose_device(device), options)
 
 
 class Session:
@@ -125,10 +128,7 @@ class Session:
         if key not in self._runners:
             if len(self._runners) >= _CACHED_SHAPES:
                 self._runners.popitem(last=False)[1].close()
-            graph = entry.graph.copy(sizes)
-            if sizes:
-                simplify(graph)
-            self._runners[key] = self._backend.prepare(graph)
+            self._runners[key] = self._backend.prepare(graph_for(entry, sizes))
         self._runners.move_to_end(key)
         return self._runners[key]
 

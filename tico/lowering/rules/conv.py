@@ -81,7 +81,7 @@ def conv2d(
             config_tensors_in_dram=True,
             enable_kernel_stride_folding=False,
             # Grouped filters are few and sensitive, so they are never block floats.
-            weights_dtype=tt.formats.of_weight(tt.source) if groups == 1 and not tt.is_wide else dtype,
+            weights_dtype=tt.formats.of_weight(tt.node) if groups == 1 and not tt.is_wide else dtype,
             **options,
         ),
         compute_config=tt.formats.compute,

@@ -22,7 +22,7 @@ def linear(tt: Lowerer, x: Value, weight: Value, bias: Value | None = None, *, a
     if weight.data is None:
         matrix = tt.tiles(weight)
     else:
-        dtype = tt.format(weight) if tt.is_wide else tt.formats.of_weight(tt.source)
+        dtype = tt.format(weight) if tt.is_wide else tt.formats.of_weight(tt.node)
         matrix = tt.tiles(tt.g.transpose(weight, (1, 0)), dtype=dtype)
     return tt.linear(
         tt.tiles(x, shape=tt.shape_with_rows(x)),

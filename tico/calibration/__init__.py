@@ -1,0 +1,1 @@
+"""Choosing a number format for each weight from calibration inputs."""

@@ -1,0 +1,113 @@
+"""A model's weights, and an estimate of what rounding each would do to its outputs."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tico.errors import TicoError
+from tico.ir import Data, Graph, Node, Value, ops
+from tico.kernels import run_node
+from tico.lowering.formats import WEIGHT_FORMATS
+from tico.lowering.fusion import fuse
+from tico.lowering.overrides import PRODUCTS, Owners
+from tico.runtime.emulator.formats import rounded
+
+SMALLER = ("bfp8", "bfp4")
+
+
+@dataclass
+class Group:
+    """Modules that get one format, because fusion makes one matrix of their weights."""
+
+    modules: set[str]
+    elements: int
+    harm: dict[str, float]
+    """For each smaller format, the squared relative error that it is expected to add to the outputs."""
+
+
+def groups_of(graph: Graph, state: Mapping[str, Data], inputs: Sequence[Tensor]) -> list[Group]:
+    """`graph` has concrete shapes, and is rewritten on the way."""
+    owners = Owners(graph)
+    products = [node for node in graph.nodes if node.op in PRODUCTS and _is_matrix(node.inputs[1])]
+    slopes = _slopes(graph, state, inputs, products)
+    groups: dict[str, Group] = defaultdict(lambda: Group(set(), 0, dict.fromkeys(SMALLER, 0.0)))
+    for node in products:
+        group = groups[node.source.module]
+        _add(group, Group({node.source.module}, int(node.inputs[1].numel), _harm(node, slopes.pop(node, None))))
+    fuse(graph, "bf16")
+    for node in graph.nodes:
+        first, *others = sorted(owners.of(node.inputs[1]) & set(groups) if len(node.inputs) > 1 else ()) or [""]
+        for other in others:
+            if groups[other] is not groups[first]:
+                _add(groups[first], groups[other])
+                groups.update(dict.fromkeys(groups[other].modules, groups[first]))
+    return list({id(group): group for group in groups.values()}.values())
+
+
+def _is_matrix(weight: Value) -> bool:
+    return weight.data is not None and weight.dtype.is_float and weight.rank > 1
+
+
+def _add(group: Group, other: Group) -> None:
+    group.modules |= other.modules
+    group.elements += other.elements
+    group.harm = {name: group.harm[name] + other.harm[name] for name in SMALLER}
+
+
+def _constant(value: Value) -> Tensor:
+    assert value.data is not None
+    return value.data.tensor()
+
+
+def _slopes(
+    graph: Graph, state: Mapping[str, Data], inputs: Sequence[Tensor], products: Sequence[Node]
+) -> dict[Node, Tensor | None]:
+    """The gradient at each weight of a random projection of the outputs, each scaled to norm 1 about its mean.
+
+    Its square is, on average, how much a change of that one number moves the outputs.
+    """
+    with torch.inference_mode(False), torch.enable_grad():
+        known = dict(zip(graph.inputs, (tensor.clone() for tensor in inputs)))
+        known |= {value: state[name].tensor() for name, value in graph.state_before.items()}
+        leaves = {node: _constant(node.inputs[1]).detach().requires_grad_() for node in products}
+        try:
+            for node in graph.nodes:
+                operands = [known[x] if x in known else _constant(x) for x in node.inputs]
+                if node in leaves:
+                    operands[1] = leaves[node]
+                known.update(zip(node.outputs, run_node(node, operands)))
+            projection = _projection(known[x] for x in graph.outputs if x in known and known[x].requires_grad)
+            return dict(zip(leaves, torch.autograd.grad(projection, list(leaves.values()), allow_unused=True)))
+        except (RuntimeError, TicoError):
+            return {}  # Not every kernel has a gradient. The search still measures what it chooses.
+
+
+def _projection(outputs: Iterable[Tensor]) -> Tensor:
+    generator, total = torch.Generator().manual_seed(0), torch.zeros(())
+    for output in outputs:
+        finite = output[output.isfinite()].float()
+        spread = (finite - finite.mean()).norm().item() or finite.norm().item() or 1.0
+        total = total + finite @ torch.randn(finite.shape, generator=generator) / spread
+    return total
+
+
+def _harm(node: Node, slope: Tensor | None) -> dict[str, float]:
+    """Takes the rounding errors of a matrix as independent. Without a slope, all its numbers count alike."""
+    matrix = _in_rows(node, _constant(node.inputs[1]))
+    weights = 1 / (matrix.norm().item() or 1.0) if slope is None else _in_rows(node, slope).nan_to_num(0, 0, 0)
+    errors = {name: (rounded(matrix, WEIGHT_FORMATS[name]) - matrix).mul_(weights) for name in SMALLER}
+    return {name: error.nan_to_num_().norm().item() ** 2 for name, error in errors.items()}
+
+
+def _in_rows(node: Node, weight: Tensor) -> Tensor:
+    """With the output channels last, as on the device, where neighbours along them share an exponent."""
+    if node.op is ops.BATCH_MATMUL:
+        axis = -2 if node.attrs["adjoint_rhs"] else -1
+    else:
+        axis = -1 if node.op is ops.CONV_3D else 0
+    return weight.movedim(axis, -1).float().contiguous()
