@@ -100,16 +100,22 @@ class _SubgraphReader:
         indices = _numbers(getattr(self.table, side))
         return [_text(signed.get(index) or _at(self.table.tensors, index, "tensor").name) for index in indices]
 
+    def halves(self, side: str) -> dict[int, DType]:
+        """The inputs or outputs that a file for LiteRT has in float32, with the dtypes that the model has."""
+        noted = (self.notes or {}).get("halves", {}).get(side, ())
+        return {place: DType(name) for place, name in noted}
+
     def inputs(self) -> list[Value]:
         indices = _numbers(self.table.inputs)
         expect(len(set(indices)) == len(indices), "an input is listed twice")
         shapes = [tuple(map(dim_from_json, shape)) for shape in self.notes["shapes"]] if self.notes else []
+        inputs, halves = [], self.halves("inputs")
         for place, (index, name) in enumerate(zip(indices, self.names("inputs"))):
             shape, dtype = self.declared(index)
-            self.values[index] = Value(
-                shapes[place] if place < len(shapes) else shape, dtype, name=name or f"input_{place}"
-            )
-        return [self.values[index] for index in indices]
+            shape = shapes[place] if place < len(shapes) else shape
+            inputs.append(Value(shape, halves.get(place, dtype), name=name or f"input_{place}"))
+            self.values[index] = self.g.cast(inputs[-1], dtype)
+        return inputs
 
     def builtin(self, operator: Any) -> str:
         code = _at(self.container.model.operatorCodes, operator.opcodeIndex, "operator code")
@@ -172,6 +178,8 @@ class _SubgraphReader:
         inputs = self.inputs()
         self.operators(sources)
         outputs = [self.value(index) for index in _numbers(self.table.outputs)]
+        for place, dtype in self.halves("outputs").items():
+            outputs[place] = self.g.cast(outputs[place], dtype)
         if self.notes is None:
             leaves = tuple(Tree("tensor", place) for place in range(len(outputs)))
             parameters = [Parameter(value.name, Tree("tensor", place)) for place, value in enumerate(inputs)]

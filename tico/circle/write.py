@@ -1,10 +1,11 @@
 """From a Model to a file."""
 
 from collections.abc import Hashable
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from typing import Any, BinaryIO
 
 from tico.circle.container import CIRCLE, TFLITE, Buffers, write_container
+from tico.circle.halves import half_edges, widened
 from tico.circle.notes import to_json, tree_to_json
 from tico.circle.subgraph import Subgraph
 from tico.ir import Data, Entry, Model, Source
@@ -54,9 +55,11 @@ def write_model(model: Model, file: BinaryIO, *, tflite: bool = False) -> None:
     entries = []
     for index, (name, entry) in enumerate(model.entries.items()):
         subgraph = Subgraph(buffers, speller, lambda *code: _numbered(codes, code))
+        edges = {"halves": half_edges(entry.graph)} if tflite else {}
+        entry = replace(entry, graph=widened(entry.graph)) if tflite else entry
         flat.subgraphs.append(subgraph.write(name, entry.graph, STATE_PREFIX))
         flat.signatureDefs.append(_signature(name, index, entry, flat.subgraphs[-1]))
-        entries.append(_entry_notes(entry, subgraph, sources))
+        entries.append(_entry_notes(entry, subgraph, sources) | edges)
     flat.operatorCodes = [_operator_code(*code) for code in codes]
 
     def stored(named: dict[str, Data]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The table of spellings, and spelling a node out in full."""
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import TypeVar
 
 from tico.ir.builder import Builder
@@ -9,15 +10,20 @@ from tico.ir.rewrite import Replacement, Rewrite, rewrite
 
 Spelling = TypeVar("Spelling", bound=Callable[..., Replacement])
 
-_SPELLINGS: dict[Op, list[Callable[..., Replacement]]] = {}
+Table = dict[Op, list[Callable[..., Replacement]]]
+
+_SPELLINGS: Table = {}
+_IN_FILES: Table = {}
+"""Those and the ones that only serve other runtimes, which lowering must not use."""
 
 
-def spells(*spelled: Op) -> Callable[[Spelling], Spelling]:
+def spells(*spelled: Op, only_in_files: bool = False) -> Callable[[Spelling], Spelling]:
     """Register a spelling. Of several for one operator, the first that applies is used."""
 
     def register(function: Spelling) -> Spelling:
         for op in spelled:
-            _SPELLINGS.setdefault(op, []).append(function)
+            for table in (_IN_FILES,) if only_in_files else (_IN_FILES, _SPELLINGS):
+                table.setdefault(op, []).append(function)
         return function
 
     return register
@@ -29,11 +35,11 @@ class SpellingBuilder(Builder):
     spelled: Node
 
 
-def spell(g: Builder, node: Node) -> Sequence[Value] | None:
+def spell(g: Builder, node: Node, table: Table = _SPELLINGS) -> Sequence[Value] | None:
     """One step: the node's results from other operators, which may have spellings of their own."""
     inner = SpellingBuilder(g.source)
     inner.nodes, inner.spelled = g.nodes, node
-    for spelling in _SPELLINGS.get(node.op, ()):
+    for spelling in table.get(node.op, ()):
         if (result := spelling(inner, *node.inputs, **node.attrs)) is not None:
             return [result] if isinstance(result, Value) else result
     if node.op.composite:
@@ -49,13 +55,13 @@ class Speller:
 
     def __call__(self, node: Node) -> Graph | None:
         """A graph from the node's operands to its results, or None where it is a builtin as it stands."""
-        if node.op not in _SPELLINGS and not node.op.composite:
+        if node.op not in _IN_FILES and not node.op.composite:
             return None
         key = (node.op, tuple(value.type for value in node.inputs), repr(node.attrs))
         if key not in self._known:
             operands = [Value(*value.type) for value in node.inputs]
             alone = Node(node.op, operands, node.attrs, node.source)
             graph = Graph(operands, [alone], alone.outputs)
-            rewrite(graph, [Rewrite("spell", None, spell)])
+            rewrite(graph, [Rewrite("spell", None, partial(spell, table=_IN_FILES))])
             self._known[key] = None if alone.live else graph
         return self._known[key]
