@@ -3,7 +3,7 @@
 import mmap
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -22,6 +22,12 @@ def map_file(path: PathLike) -> memoryview:
             return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
     except OSError as error:
         raise InputError(f"Cannot read {os.fspath(path)}: {error.strerror}. Check the path.") from error
+
+
+def refuse_overwriting(output: str, inputs: Iterable[str | None]) -> None:
+    for path in inputs:
+        if path and os.path.exists(path) and os.path.exists(output) and os.path.samefile(path, output):
+            raise InputError(f"{output} is also an input, and would be lost. Choose another name for the output.")
 
 
 @contextmanager

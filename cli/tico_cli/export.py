@@ -2,6 +2,7 @@ import os
 
 import click
 
+from tico.files import refuse_overwriting
 from tico_cli.common import CHECK_FAILED, fail, guarded
 
 
@@ -33,7 +34,7 @@ def export(
     Exporting a .py runs it, and opening a .pt2 can run code from it.
     """
     from tico.jobs.describe import size_text
-    from tico.jobs.export import Mismatch, exported, refuse_overwriting, save_verified
+    from tico.jobs.export import Mismatch, exported, save_verified
     from tico.loading.subject import load_subject
 
     refuse_overwriting(output, [model, model.rpartition(":")[0], weights])

@@ -20,7 +20,7 @@ def constant(item: Any) -> Tree:
     return Tree("constant", item)
 
 
-def _class_name(kind: type) -> str:
+def _class_name(kind: Any) -> str:
     return f"{kind.__module__}:{kind.__qualname__}"
 
 

@@ -1,5 +1,6 @@
 """From torch's symbolic integers to dimensions."""
 
+import operator
 from collections.abc import Callable
 from functools import reduce
 from typing import Any
@@ -7,11 +8,17 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from tico.export.registry import Unsupported
+from tico.export.registry import Unsupported, require
 from tico.ir import Dim
 from tico.ir.dims import ceildiv, floordiv, maximum, minimum, product, surely_at_most, symbol
 
 DATA_DEPENDENT = "a shape or a Python number here depends on the values in a tensor"
+
+
+def _power(base: Dim, exponent: Dim) -> Dim:
+    require(exponent >= 0, "a dynamic size has a negative exponent")
+    return product([base] * int(exponent))
+
 
 _FUNCTIONS: dict[str, Callable[..., Dim]] = {
     "Add": lambda *terms: sum(terms),
@@ -20,8 +27,8 @@ _FUNCTIONS: dict[str, Callable[..., Dim]] = {
     "Min": lambda *dims: reduce(minimum, dims),
     "CeilDiv": ceildiv,
     **dict.fromkeys(("FloorDiv", "CleanDiv"), floordiv),
-    **dict.fromkeys(("Mod", "PythonMod"), lambda a, b: a % b),
-    **dict.fromkeys(("Pow", "PowByNatural"), lambda base, power: product([base] * power)),
+    **dict.fromkeys(("Mod", "PythonMod"), operator.mod),
+    **dict.fromkeys(("Pow", "PowByNatural"), _power),
 }
 
 
@@ -32,7 +39,9 @@ class Symbols:
 
     def declare(self, size: int | torch.SymInt) -> Dim:
         """A dimension of an input. Only these bring new symbols."""
-        for free in () if isinstance(size, int) else size.node.expr.free_symbols - self._known.keys():
+        if isinstance(size, int):
+            return size
+        for free in size.node.expr.free_symbols - self._known.keys():
             reach = self._ranges.get(free) or size.node.shape_env.var_to_range[free]
             # torch traces as if no size were 0 or 1, and lets 1 through when the program runs.
             low = 1 if reach.lower <= 2 else int(reach.lower)

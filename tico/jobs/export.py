@@ -1,13 +1,11 @@
 """`tt-export MODEL -o FILE`."""
 
-import os
 import sys
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from contextlib import redirect_stdout
 
 from tico.circle import write_model
 from tico.circle_model import CircleModel, is_tflite, open_model
-from tico.errors import InputError
 from tico.export.convert import convert, convert_from_exported_program
 from tico.files import staged
 from tico.loading.subject import Subject
@@ -17,12 +15,6 @@ from tico.verification.golden import Report, verify
 class Mismatch(Exception):
     def __init__(self, report: Report) -> None:
         self.report = report
-
-
-def refuse_overwriting(output: str, inputs: Iterable[str | None]) -> None:
-    for path in inputs:
-        if path and os.path.exists(path) and os.path.exists(output) and os.path.samefile(path, output):
-            raise InputError(f"{output} is also an input, and would be lost. Choose another name for the output.")
 
 
 def exported(subject: Subject, disable: Collection[str] = (), trace_passes: bool = False) -> CircleModel:

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from tico.circle_model import CircleModel, open_model
 from tico.errors import DeviceError, InputError
+from tico.files import refuse_overwriting
 from tico.ir import Entry
 from tico.ir.dims import as_linear, substitute
-from tico.jobs.export import refuse_overwriting
 from tico.lowering import lower
 from tico.runtime.choice import checked_options
 from tico.runtime.inputs import describe, graph_for, sizes_of

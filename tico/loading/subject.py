@@ -53,7 +53,8 @@ def _with_inputs(subject: Subject, specs: Sequence[InputSpec], limit: int = 2) -
 
 def _from_pt2(path: str) -> Subject:
     program = load_pt2(path)
-    return Subject(program.module(), *(program.example_inputs or ((), {})), program)
+    args, kwargs = program.example_inputs or ((), {})
+    return Subject(program.module(), args, kwargs, program)
 
 
 def load_subject(
@@ -82,7 +83,7 @@ def load_subject(
             examples[other] = InputSpec(other, tuple(shape), torch.int64).example()
         return subject
 
-    subject = Subject(*load_model_file(name, needs_examples=not specs))
+    subject = _with_inputs(Subject(*load_model_file(name, needs_examples=not specs)), specs)
     if weights:
         load_weights(subject.module, weights)
     if wanted:
@@ -90,4 +91,4 @@ def load_subject(
         subject.args, subject.kwargs = pytree.tree_map_only(
             torch.Tensor, lambda x: x.to(wanted) if x.is_floating_point() else x, (subject.args, subject.kwargs)
         )
-    return _with_inputs(subject, specs)
+    return subject
