@@ -4,10 +4,14 @@ import click
 
 from tico import __version__
 from tico_cli.check import check
+from tico_cli.doctor import doctor
+from tico_cli.emit import emit
 from tico_cli.export import export
 from tico_cli.inspect import inspect
+from tico_cli.mock import mock
 from tico_cli.ops import ops
 from tico_cli.run import run
+from tico_cli.verify import verify
 
 
 class _ExportByDefault(click.Group):
@@ -21,7 +25,7 @@ class _ExportByDefault(click.Group):
 
 @click.group(
     cls=_ExportByDefault,
-    commands=[export, run, check, inspect, ops],
+    commands=[export, run, verify, check, inspect, emit, mock, ops, doctor],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="tt-export")

@@ -3,24 +3,42 @@ from typing import Any
 
 import click
 
-from tico_cli.common import CHECK_FAILED, arch_option, fail, fallback_option, guarded, precision_option, timeout_option
+from tico.files import refuse_overwriting
+from tico_cli.common import (
+    CHECK_FAILED,
+    arch_option,
+    fail,
+    fallback_option,
+    guarded,
+    html_option,
+    precision_option,
+    timeout_option,
+)
 
 
 @click.command()
 @click.argument("file")
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+@html_option
 @precision_option
 @arch_option
 @fallback_option
 @timeout_option
 @guarded
-def check(file: str, as_json: bool, **options: Any) -> None:
+def check(file: str, as_json: bool, html: str | None, **options: Any) -> None:
     """Run FILE on ttnn's mock chip, and report what runs where."""
     from tico.jobs.describe import report_text
     from tico.jobs.run import CheckFailed, check_file
+    from tico.jobs.verify import check_with_page
+    from tico.terminal import progress
 
+    if html is not None:
+        refuse_overwriting(html, [file])
     try:
-        report = check_file(file, **options)
+        with progress("Running on the mock"):
+            report = check_file(file, **options) if html is None else check_with_page(file, html, **options)
     except CheckFailed as error:
         fail(error, CHECK_FAILED)
     click.echo(json.dumps(report, indent=2) if as_json else report_text(report))
+    if html is not None:
+        click.echo(f"Wrote {html}", err=True)

@@ -37,6 +37,30 @@ fallback_option = click.option(
     "--fallback/--no-fallback", default=True, help="Let operators that ttnn cannot run go to the host, or refuse."
 )
 timeout_option = click.option("--timeout", type=float, metavar="SECONDS", help="End a stuck run with an error.")
+html_option = click.option(
+    "--html", metavar="FILE", help="Also write a page with plots of errors, memory and launches."
+)
+
+
+def _together(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    return lambda command: functools.reduce(lambda inner, option: option(inner), reversed(options), command)
+
+
+subject_options = _together(
+    click.option(
+        "--input",
+        "inputs",
+        multiple=True,
+        metavar="NAME=SHAPE:DTYPE",
+        help="An example input, as x=1x3x224x224:float32.",
+    ),
+    click.option("--weights", metavar="FILE", help="A safetensors or state-dict file to load first."),
+    click.option("--dtype", help="float32, bfloat16 or float16.  [default: the model's own]"),
+)
+error_bound_options = _together(
+    click.option("--max-error", type=float, help="Bound on the largest error, over the largest expected magnitude."),
+    click.option("--rel-l2", type=float, help="Bound on the relative L2 error.  [default: by precision]"),
+)
 
 
 def _show_warning(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:

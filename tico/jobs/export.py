@@ -1,15 +1,23 @@
 """`tt-export MODEL -o FILE`."""
 
+import os
 import sys
 from collections.abc import Collection
 from contextlib import redirect_stdout
 
 from tico.circle import write_model
 from tico.circle_model import CircleModel, is_tflite, open_model
+from tico.errors import InputError
 from tico.export.convert import convert, convert_from_exported_program
 from tico.files import staged
 from tico.loading.subject import Subject
-from tico.verification.golden import Report, verify
+from tico.terminal import doing
+from tico.verification.compare import Tolerance
+from tico.verification.expected import Expected, rounding_noise, run_module, save_golden
+from tico.verification.golden import Verification
+from tico.verification.report import Report
+
+_FAINT = 1e-2
 
 
 class Mismatch(Exception):
@@ -18,18 +26,56 @@ class Mismatch(Exception):
 
 
 def exported(subject: Subject, disable: Collection[str] = (), trace_passes: bool = False) -> CircleModel:
+    doing("Exporting")
     with redirect_stdout(sys.stderr):  # what the model prints is not our result
         if subject.program is not None:
             return convert_from_exported_program(subject.program, disable=disable, trace_passes=trace_passes)
         return convert(subject.module, subject.args, subject.kwargs, disable=disable, trace_passes=trace_passes)
 
 
-def save_verified(model: CircleModel, subject: Subject, output: str) -> Report:
-    """Write the file and compare it with PyTorch. On a Mismatch, any earlier file stays."""
+def source_files(model: str, weights: str | None) -> list[str | None]:
+    """The files that loading `model` may read."""
+    return [model, model.rpartition(":")[0], weights]
+
+
+def runnable(subject: Subject) -> Subject:
+    if not subject.can_run:
+        raise InputError("The .pt2 has no example inputs, so PyTorch has nothing to run. Save it with them.")
+    return subject
+
+
+def _is_faint(expected: Expected) -> bool:
+    """Whether some result may be nothing but rounding error."""
+    floats = (tensor for tensor in expected.calls[0].values() if tensor.is_floating_point() and tensor.numel())
+    return any(0 < tensor.abs().max() < _FAINT for tensor in floats)
+
+
+def save(
+    model: CircleModel,
+    subject: Subject,
+    output: str,
+    verify: bool = True,
+    golden: str | None = None,
+    tolerance: Tolerance | None = None,
+) -> Report | None:
+    """Write the file, and with `verify` compare it with PyTorch. On a Mismatch, any earlier files stay."""
+    if golden is not None and os.path.realpath(golden) == os.path.realpath(output):
+        raise InputError(f"{output} is named for both the model and its golden file. Choose two names.")
+    examples, report = (subject.args, subject.kwargs), None
     with staged(output) as draft:
+        doing(f"Writing {output}")
         with open(draft, "wb") as file:
             write_model(open_model(model), file, tflite=is_tflite(output))
-        report = verify(subject.module, draft, subject.args, subject.kwargs)
-        if not report.passed:
-            raise Mismatch(report)
+        expected = None
+        if verify and subject.can_run:
+            verification = Verification(draft, {"device": "cpu"}, tolerance, passes=open_model(model).passes)
+            report, expected = verification.against_module(subject.module, examples), verification.expected
+            if not report.passed:
+                raise Mismatch(report)
+        if golden is not None:
+            made = open_model(model)
+            expected = expected or run_module(runnable(subject).module, made, examples)
+            if not expected.noise and _is_faint(expected):
+                expected.noise = rounding_noise(subject.module, made, examples, expected.calls[0])
+            save_golden(golden, made.main, expected)
     return report

@@ -1,6 +1,6 @@
 """`tt-export run` and `tt-export check`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from tico.ir.dims import as_linear, substitute
 from tico.lowering import lower
 from tico.runtime.choice import checked_options
 from tico.runtime.inputs import describe, graph_for, sizes_of
-from tico.runtime.session import load
+from tico.runtime.session import Session, load
 from tico.runtime.ttnn_device import ttnn_directory
 from tico.tensor_files import check_output_path, read_inputs, write_tensors
 
@@ -54,14 +54,16 @@ class CheckFailed(DeviceError):
     """ttnn refused a call, or an operator needs the host where that is forbidden."""
 
 
-def check_file(path: str, **options: Any) -> dict[str, Any]:
-    """The session's report after one run on the mock."""
+def check_file(path: str, look: Callable[[Session], None] = lambda session: None, **options: Any) -> dict[str, Any]:
+    """The session's report after one run on the mock. `look` sees the session before it is closed."""
     model = open_model(path)
     ttnn_directory("mock")  # a missing ttnn is no verdict on the model
     try:
         with load(CircleModel(model), device="mock", **options) as session:
             session._run_flat(model.main, blank_inputs(model.main))
-            return session.report()
+            figures = session.report()
+            look(session)
+            return figures
     except DeviceError as error:
         raise CheckFailed(error) from error
 

@@ -1,91 +1,148 @@
-"""`tico.verify`: run the module and its file on the same arguments, and compare."""
+"""`tico.verify`: hold a file to its module's results, or to a golden file, and say where it goes wrong."""
 
-import io
-import sys
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stdout
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.utils import _pytree as pytree
 
-from tico.circle import read_model, write_model
 from tico.circle_model import CircleModel, open_model
-from tico.errors import InputError
-from tico.export.capture import explain
+from tico.errors import InputError, TicoError
 from tico.files import PathLike
-from tico.ir import Entry, Model
-from tico.runtime.inputs import as_tensor
-from tico.runtime.session import load
-from tico.runtime.structure import bind, flatten
-from tico.verification.compare import TOLERANCES, Comparison, Tolerance, compare
+from tico.ir import Model
+from tico.passes import PassBase
+from tico.precision import DEFAULT, Precision
+from tico.runtime.session import Session, load
+from tico.terminal import doing
+from tico.verification.blame import Export, blame_device, located
+from tico.verification.compare import Tolerance
+from tico.verification.expected import Examples, Expected, StructureDiffers, load_golden, rounding_noise, run_module
+from tico.verification.layers import compare_layers, first_wrong, walk_graph, walker
+from tico.verification.reference import Tensors, recapture, record
+from tico.verification.report import Report
+from tico.verification.trial import Trial, tolerance_name, written
+
+_NEEDS_SOURCE = "The file is wrong on cpu too. To see where, give the model's source: --against model.py."
 
 
-@dataclass(frozen=True)
-class Report:
-    device: str
-    outputs: list[Comparison]
-    structure: str = ""
-    """How the results' structure differs; empty if it does not."""
+@dataclass
+class Verification:
+    """One file on one device. Without a module, the file's own run on cpu stands in for PyTorch's layers."""
 
-    @property
-    def passed(self) -> bool:
-        return not self.structure and all(output.passed for output in self.outputs)
+    source: PathLike | CircleModel
+    options: Mapping[str, Any]
+    """For `tico.load`."""
+    tolerance: Tolerance | None = None
+    layers: bool = False
+    passes: Sequence[PassBase] | None = None
+    """Those that made the file, where it is known that they were not just the registered ones."""
 
-    def __bool__(self) -> bool:
-        return self.passed
+    def __post_init__(self) -> None:
+        if self.options["device"] == "mock":
+            raise InputError('The mock gives no numbers to compare. Use device="emulator", or `tt-export check`.')
+        if not isinstance(self.tolerance, Tolerance | None):
+            raise InputError(f"tolerance is {self.tolerance!r}. Give a tico.Tolerance, as Tolerance(rel_l2=0.05).")
+        self.model = self._read(fold=self.options["device"] != "cpu")
+        self.module: torch.nn.Module | None = None
+        self.examples: Examples = ((), {})
+        self.expected: Expected | None = None
+        """What it was last compared with."""
 
-    def __str__(self) -> str:
-        lines = [f"{'Matches' if self.passed else 'DOES NOT match'} PyTorch on {self.device}"]
-        lines += [f"  {self.structure}"] if self.structure else []
-        for c in self.outputs:
-            figures = (
-                f"max abs {c.max_abs_error:.2g}, max rel {c.max_rel_error:.2g}, rel L2 {c.rel_l2:.2g}, PCC {c.pcc:.6f}"
+    def _read(self, fold: bool) -> Model:
+        if isinstance(self.source, CircleModel):
+            return written(open_model(self.source), fold=fold)
+        return open_model(self.source, fold=fold)
+
+    def against_module(self, module: torch.nn.Module, examples: Examples) -> Report:
+        if not isinstance(module, torch.nn.Module):
+            raise InputError(f"Expected the torch.nn.Module first and the file second, got {type(module).__name__}.")
+        self.module, self.examples = module, examples
+        doing("Running PyTorch")
+        try:
+            return self.against(run_module(module, self.model, examples))
+        except StructureDiffers as difference:
+            return Report(self.options["device"], [], str(difference))
+
+    def against_golden(self, path: PathLike) -> Report:
+        try:
+            return self.against(load_golden(path, self.model.main))
+        except StructureDiffers as difference:
+            return Report(self.options["device"], [], str(difference))
+
+    def against(self, expected: Expected, *, blame: bool = True) -> Report:
+        """Without `blame`, a failure is located but its cause is not sought."""
+        self.expected = expected
+        doing(f"Running the file on {self.options['device']}")
+        with load(CircleModel(self.model), **self.options) as session:
+            precisions = self._precisions(session)
+            trial = Trial(
+                expected,
+                self.model.main.output_names,
+                tolerance_name(self.model, precisions),
+                self.tolerance or Tolerance(),
+                {**self.options, "device": session.device},
             )
-            lines.append(f"  {c.name}: {c.type}  {figures}{'' if c.passed else f'  FAILS: {c.failure}'}")
-        return "\n".join(lines)
+            outputs = trial.run(session)
+            compared = trial.judge(outputs)
+            if not all(output.passed for output in compared) and self._measure_noise():
+                compared = trial.judge(outputs)
+            report = Report(session.device, compared, "", " and ".join(precisions), trial.tolerance)
+            if self.layers or not report.passed:
+                try:
+                    self._diagnose(report, trial, session, blame)
+                except TicoError as error:  # the verdict stands without it
+                    report.notes.append(f"The diagnosis stopped early. {error}")
+        return report
 
+    def _measure_noise(self) -> bool:
+        """It takes a run in float64, so it is only done where it may matter."""
+        assert self.expected
+        if self.module is not None and not self.expected.noise:
+            self.expected.noise = rounding_noise(self.module, self.model, self.examples, self.expected.calls[0])
+        return bool(self.expected.noise)
 
-@contextmanager
-def _buffers_restored(module: torch.nn.Module) -> Iterator[None]:
-    kept = [
-        (part, name, old, old.clone()) for part in module.modules() for name, old in part.named_buffers(recurse=False)
-    ]
-    try:
-        yield
-    finally:
-        for part, name, old, values in kept:
-            part._buffers[name] = old if torch.equal(old, values) else old.copy_(values)
+    @staticmethod
+    def _precisions(session: Session) -> list[str]:
+        options = session._options
+        return [] if session.device == "cpu" else list(dict.fromkeys([options.precision, *options.overrides.values()]))
 
+    def _diagnose(self, report: Report, trial: Trial, session: Session, blame: bool) -> None:
+        doing("Comparing the layers")
+        inputs, count = trial.expected.inputs, len(trial.names)
+        on_cpu = session.device == "cpu"
+        file = self.model if on_cpu else self._read(fold=False)
+        cpu = trial if on_cpu else replace(trial, grade=tolerance_name(file, []), options={"device": "cpu"})
+        # A file that is slightly off on cpu is not to blame for what a device makes of it.
+        file_is_right = report.passed or (not on_cpu and trial.on(device="cpu").passes(file))
+        call = int(not report.passed and all(output.passed for output in report.outputs[:count]))
 
-def _copied(item: Any) -> Any:
-    return pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), item)
+        export = None
+        if self.module is not None:
+            export = Export(recapture(self.module, file.main, self.examples), self.passes, cpu, call)
+            tensors = export.reference[1]
+        elif file_is_right and not on_cpu:
+            tensors = self._cpu_tensors(inputs, call)
+            report.notes.append("Without the model's source, the layers are compared with the file's own run on cpu.")
+        else:
+            report.notes.append("Layers on cpu need the model's source: --against." if report else _NEEDS_SOURCE)
+            return
 
+        report.layers = compare_layers(walker(session, inputs, call), tensors, trial.tolerance)
+        if report.passed:
+            return
+        report.divergence = place = located(first_wrong(report.layers))
+        doing("Looking for the cause")
+        if blame and file_is_right:
+            report.divergence = blame_device(trial, self.model, place)
+        elif blame and export is not None:
+            report.divergence = export.blame(file, place)
 
-def _as_written(model: PathLike | CircleModel, fold: bool) -> Model:
-    """What a reader gets, so that the writer is checked too."""
-    if not isinstance(model, CircleModel):
-        return open_model(model, fold=fold)
-    file = io.BytesIO()
-    write_model(open_model(model), file)
-    return read_model(file.getbuffer(), "the model", fold=fold)
-
-
-def _flat_results(entry: Entry, result: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[int, Any]:
-    """The module's counterpart of each output of the Graph."""
-    found: dict[int, Any] = {}
-    flatten(entry.result, result, "the result", found)
-    given = bind(entry, args, kwargs)
-    return found | {output: given[place] for place, output in entry.written_inputs.items()}
-
-
-def _default_tolerance(model: Model, device: str, precision: str) -> Tolerance:
-    half = any(value.dtype.is_half for node in model.main.graph.nodes for value in node.outputs)
-    if half and (device == "cpu" or precision == "fp32"):
-        return TOLERANCES["bf16"]
-    return TOLERANCES["exact" if device == "cpu" else precision]
+    def _cpu_tensors(self, inputs: list[torch.Tensor], call: int) -> Tensors:
+        tensors: Tensors = {}
+        walk_graph(
+            self.model, inputs, call, lambda value: True, lambda value, tensor, _: record(value, tensor, tensors)
+        )
+        return tensors
 
 
 def verify(
@@ -95,35 +152,22 @@ def verify(
     kwargs: Mapping[str, Any] | None = None,
     device: str = "cpu",
     *,
-    precision: str = "bf16",
+    precision: Precision = DEFAULT,
+    arch: str | None = None,
     tolerance: Tolerance | None = None,
+    layers: bool = False,
 ) -> Report:
     """Compare an exported model with its module. Neither the module's buffers nor the arguments are changed.
 
     On `cpu` the file runs as the builtins that other runtimes see. A model with state is called twice.
+    A report that has not `passed` names the first operator to go wrong, and the cause, in `divergence`.
+
+    Args:
+        device, precision, arch: As in `tico.load`.
+        tolerance: Bounds in place of those that follow the precision.
+        layers: Compare the intermediate values even if the outputs match.
     """
-    if device == "mock":
-        raise InputError('The mock gives no numbers to compare. Use device="emulator", or `tt-export check`.')
     examples = (tuple(args) if isinstance(args, tuple | list) else (args,), dict(kwargs or {}))
-    written = _as_written(model, fold=device != "cpu")
-    entry, comparisons = written.main, []
-    inputs = [as_tensor(item, value) for item, value in zip(bind(entry, *examples), entry.graph.inputs)]
-    with load(CircleModel(written), device, precision) as session, _buffers_restored(module), torch.no_grad():
-        tolerance = tolerance or _default_tolerance(written, session.device, precision)
-        for suffix in ("", ", second call")[: 2 if written.state else 1]:
-            own_args, own_kwargs = _copied(examples)
-            try:
-                with redirect_stdout(sys.stderr):
-                    result = module(*own_args, **own_kwargs)
-            except Exception as error:
-                raise explain(error, f"{type(module).__name__} itself fails on these arguments") from error
-            try:
-                expected = _flat_results(entry, result, own_args, own_kwargs)
-            except InputError as error:
-                return Report(session.device, comparisons, str(error))
-            outputs = session._run_flat(entry, inputs)
-            for place, item in expected.items():
-                if not isinstance(item, Tensor):
-                    return Report(session.device, comparisons, f"{entry.output_names[place]} is no tensor in PyTorch")
-                comparisons.append(compare(entry.output_names[place] + suffix, outputs[place], item, tolerance))
-        return Report(session.device, comparisons)
+    options = {"device": device, "precision": precision, "arch": arch}
+    passes = open_model(model).passes if isinstance(model, CircleModel) else None
+    return Verification(model, options, tolerance, layers, passes).against_module(module, examples)

@@ -1,0 +1,71 @@
+import sys
+from typing import Any
+
+import click
+
+from tico.files import refuse_overwriting
+from tico_cli.common import (
+    CHECK_FAILED,
+    arch_option,
+    error_bound_options,
+    fallback_option,
+    guarded,
+    html_option,
+    precision_option,
+    subject_options,
+    timeout_option,
+)
+
+
+@click.command()
+@click.argument("file")
+@click.option("--golden", metavar="FILE", help="Inputs and outputs that `tt-export export --golden` saved.")
+@click.option("--against", metavar="MODEL", help="The model's source, named as for an export. It is run.")
+@subject_options
+@click.option("--device", type=click.Choice(["auto", "cpu", "emulator", "ttnn"]), default="cpu", show_default=True)
+@precision_option
+@arch_option
+@fallback_option
+@timeout_option
+@error_bound_options
+@click.option("--min-pcc", type=float, help="Bound on the correlation.  [default: by precision]")
+@click.option("--layers", is_flag=True, help="Also list the error of every intermediate value.")
+@html_option
+@guarded
+def verify(
+    file: str,
+    golden: str | None,
+    against: str | None,
+    inputs: tuple[str, ...],
+    weights: str | None,
+    dtype: str | None,
+    max_error: float | None,
+    rel_l2: float | None,
+    min_pcc: float | None,
+    layers: bool,
+    html: str | None,
+    **options: Any,
+) -> None:
+    """Compare FILE with PyTorch, and name the first operator to go wrong."""
+    if (golden is None) == (against is None):
+        raise click.UsageError("Give one of --golden FILE and --against MODEL.")
+    if against is None and (inputs or weights or dtype):
+        raise click.UsageError("--input, --weights and --dtype go with --against. A golden file has its own inputs.")
+    from tico.terminal import progress
+
+    with progress("Loading"):
+        from tico.jobs.export import runnable, source_files
+        from tico.jobs.verify import verify_file
+        from tico.loading.subject import load_subject
+        from tico.verification.compare import Tolerance
+
+        tolerance = Tolerance(max_error, rel_l2, min_pcc)
+        if html is not None:
+            refuse_overwriting(html, [file, golden, *source_files(against or "", weights)])
+        reference = str(golden) if against is None else runnable(load_subject(against, inputs, weights, dtype))
+        report = verify_file(file, reference, tolerance, layers, html, **options)
+    click.echo(report.text(layers))
+    if html is not None:
+        click.echo(f"Wrote {html}", err=True)
+    if not report.passed:
+        sys.exit(CHECK_FAILED)

@@ -1,0 +1,101 @@
+"""`tt-export verify`, and the pages of `verify` and `check`."""
+
+import os
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from tico.circle_model import CircleModel, open_model
+from tico.errors import TicoError
+from tico.files import writing
+from tico.ir import Model
+from tico.jobs.page import render
+from tico.jobs.run import blank_inputs, check_file
+from tico.loading.subject import Subject
+from tico.lowering import lower
+from tico.lowering.program import Program, Step
+from tico.runtime.choice import checked_options
+from tico.runtime.inputs import graph_for, sizes_of
+from tico.runtime.program_backend import ProgramRunner
+from tico.runtime.session import Session, load
+from tico.terminal import doing
+from tico.verification.compare import Tolerance
+from tico.verification.expected import Expected
+from tico.verification.golden import Verification
+from tico.verification.report import Report
+
+
+def _save_page(path: str, page: str) -> None:
+    with writing(path) as file:
+        file.write(page.encode(errors="replace"))
+
+
+def _program(model: Model, expected: Expected | None, options: Mapping[str, Any]) -> Program:
+    sizes = sizes_of(model.main, expected.inputs if expected else blank_inputs(model.main))
+    chosen = checked_options(model, options["precision"], arch=options["arch"])
+    return lower(graph_for(model.main, sizes), chosen, model.state)
+
+
+def verify_file(
+    path: str, against: Subject | str, tolerance: Tolerance, layers: bool, html: str | None, **options: Any
+) -> Report:
+    """`against` is a model, or the path of a golden file."""
+    verification = Verification(path, options, tolerance, layers or html is not None)
+    if isinstance(against, str):
+        report = verification.against_golden(against)
+    else:
+        report = verification.against_module(against.module, (against.args, against.kwargs))
+    if html is not None:
+        doing("Writing the page")
+        try:
+            program = _program(open_model(path), verification.expected, options)
+        except TicoError as error:
+            program = None
+            report.notes.append(f"The model cannot be lowered to ttnn calls. {error}")
+        _save_page(html, render(os.path.basename(path), report.verdict, report, program))
+    return report
+
+
+def _launches(session: Session) -> tuple[Program, Counter[Step]]:
+    """Of a session on the mock that has run once."""
+    runner = session._latest()
+    assert isinstance(runner, ProgramRunner)
+    executor, counts = runner._open_executor(), Counter[Step]()
+    total = executor.device.launch_count() or 0
+
+    def hook(step: Step, _: object) -> None:
+        nonlocal total
+        before, total = total, executor.device.launch_count() or 0
+        counts[step] = total - before
+
+    runner.run(blank_inputs(session._model.main), hook)
+    return executor.program, counts
+
+
+def _estimate(path: str, options: Mapping[str, Any]) -> Report:
+    """The mock gives no numbers and the file has no examples, so this holds the emulator to cpu on made-up inputs."""
+    model, generator = open_model(path), torch.Generator().manual_seed(0)
+    inputs = [x.normal_(generator=generator) if x.is_floating_point() else x.fill_(1) for x in blank_inputs(model.main)]
+    try:
+        with load(CircleModel(model), "cpu") as session:
+            results = dict(zip(model.main.output_names, session._run_flat(model.main, inputs)))
+        verification = Verification(path, {**options, "device": "emulator"}, layers=True)
+        estimate = verification.against(Expected(inputs, [results]), blame=False)
+    except TicoError as error:
+        return Report("emulator", [], notes=[f"The model does not run on made-up inputs. {error}"])
+    note = (
+        "The errors are the emulator's against the file's own run on cpu, with random floats and integers of 1 as "
+        "inputs. `tt-export verify --html` compares with PyTorch on real inputs."
+    )
+    return Report("emulator", [], layers=estimate.layers, notes=[note])
+
+
+def check_with_page(path: str, html: str, **options: Any) -> dict[str, Any]:
+    counted = []
+    figures = check_file(path, lambda session: counted.extend(_launches(session)), **options)
+    doing("Estimating the error on the emulator")
+    verdict = f"The real ttnn accepted every call, on its mock {figures['arch']}"
+    _save_page(html, render(os.path.basename(path), verdict, _estimate(path, options), *counted))
+    return figures

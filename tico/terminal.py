@@ -1,0 +1,45 @@
+"""Tables as text, and progress on a terminal."""
+
+import io
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from rich.console import Console
+from rich.status import Status
+from rich.table import Table
+from rich.text import Text
+
+_status: ContextVar[Status | None] = ContextVar("status", default=None)
+
+
+def table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """A line for each row, never wrapped, so that grep finds it whole. Empty without rows."""
+    grid = Table(*columns, box=None, padding=(0, 0, 0, 2))
+    for row in rows:
+        grid.add_row(*map(Text, row))  # as Text, brackets are not markup
+    if not grid.row_count:
+        return ""
+    text = io.StringIO()
+    Console(file=text, width=10_000, color_system=None, force_jupyter=False).print(grid)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+
+@contextmanager
+def progress(activity: str) -> Iterator[None]:
+    """Show a spinner on stderr if that is a terminal. Work inside names its steps with `doing`."""
+    if not sys.stderr.isatty():
+        yield
+        return
+    with Status(Text(activity), console=Console(file=sys.stderr)) as status:
+        token = _status.set(status)
+        try:
+            yield
+        finally:
+            _status.reset(token)
+
+
+def doing(activity: str) -> None:
+    if (status := _status.get()) is not None:
+        status.update(Text(activity))

@@ -1,0 +1,204 @@
+"""Finding the stage that is to blame, by exporting and lowering again a step at a time."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor, fx
+from torch.export import ExportedProgram
+
+from tico.export.decompose import decomposed, decomposition_table
+from tico.export.importer import Weights, import_program
+from tico.export.sources import operator_name, source_of
+from tico.ir import Data, Model, Node, Rewrite, Source
+from tico.ir.model import DEFAULT_ENTRY
+from tico.ir.rewrite import gate
+from tico.passes import PassBase, registry
+from tico.passes._editing import is_functional
+from tico.passes._manager import run_passes
+from tico.rewrites import simplify
+from tico.terminal import doing
+from tico.verification.compare import Tolerance, compare
+from tico.verification.layers import compare_layers, first_wrong, walker
+from tico.verification.reference import Tensors, run_program
+from tico.verification.report import Divergence, Layer
+from tico.verification.trial import Trial, written
+
+_NEEDED = ("spell", "fold_lazily")
+"""Rewrites without which a Graph cannot be written or lowered."""
+
+
+def located(layer: Layer | None) -> Divergence:
+    return Divergence(layer.operator, layer.source, layer.calls) if layer else Divergence("", Source())
+
+
+def _blamed(place: Divergence, stage: str, culprit: str, explanation: str) -> Divergence:
+    return replace(place, stage=stage, culprit=culprit, explanation=explanation)
+
+
+def _at(node: fx.Node) -> Divergence:
+    return Divergence(operator_name(node.target), source_of(node))
+
+
+def _wrong_rewrite(works: Callable[[], bool]) -> tuple[Rewrite, Node] | None:
+    """Bisect over the replacements that `works` sets off, for the first that makes it fail. It fails with all."""
+
+    def attempt(limit: float) -> tuple[bool, list[tuple[Rewrite, Node]]]:
+        made: list[tuple[Rewrite, Node]] = []
+
+        def allows(rule: Rewrite, node: Node) -> bool:
+            if rule.name not in _NEEDED:
+                if len(made) >= limit:
+                    return False
+                made.append((rule, node))
+            return True
+
+        token = gate.set(allows)
+        try:
+            return works(), made
+        finally:
+            gate.reset(token)
+
+    if not attempt(0)[0]:
+        return None
+    made = attempt(float("inf"))[1]
+    good, bad = 0, len(made)
+    while bad - good > 1:
+        middle = (good + bad) // 2
+        doing(f"Trying the first {middle} of {len(made)} replacements")
+        good, bad = (middle, bad) if attempt(middle)[0] else (good, middle)
+    return made[bad - 1] if made else None
+
+
+def blame_device(trial: Trial, model: Model, place: Divergence) -> Divergence:
+    """For a file that is right on cpu and wrong on a ttnn device. Every further run is on the emulator."""
+    emulated = trial.on(device="emulator")
+    if trial.options["device"] != "emulator" and emulated.passes(model):
+        why = "the file is right on cpu and on the emulator, so ttnn computes this call otherwise than expected"
+        return _blamed(place, "device", "", why)
+    if found := _wrong_rewrite(lambda: emulated.passes(model)):
+        rule, node = found
+        why = f"the rewrite {rule.name}, or the lowering of what it makes: it is right until that meets {node!r}"
+        return _blamed(place, "rewrite", rule.name, why)
+    if emulated.on(precision="fp32").passes(model):
+        why = "rounding, most likely: the file is right on cpu, and on the emulator with precision fp32"
+        return _blamed(place, "precision", place.source.module, why)
+    why = f"the lowering of {place.operator or 'the model'}, or the device's formats: the file is right on cpu"
+    return _blamed(place, "lowering", place.operator, why)
+
+
+def _stored(model: Model) -> dict[str, Data]:
+    return {value.name: value.data for value in model.main.graph.constants() if value.name and value.data} | model.state
+
+
+def _changed_weights(file: Model, fresh: Model) -> list[str]:
+    known = _stored(fresh)
+    return [
+        name
+        for name, data in _stored(file).items()
+        if name in known and not compare(name, data.tensor(), known[name].tensor(), Tolerance(0, 0)).passed
+    ]
+
+
+@dataclass
+class Export:
+    """The stages of a new export of the module, each held to the same trial on cpu."""
+
+    captured: ExportedProgram
+    passes: Sequence[PassBase] | None
+    trial: Trial
+    call: int
+    """Which call to look into: 1 if only the second goes wrong."""
+
+    @cached_property
+    def program(self) -> ExportedProgram:
+        return decomposed(self.captured, ours=True)
+
+    @cached_property
+    def reference(self) -> tuple[bool, Tensors]:
+        """Whether the program gives the module's results before any pass, and its tensors."""
+        return self._run()
+
+    def _run(self) -> tuple[bool, Tensors]:
+        runs = run_program(self.program, self.trial.expected.inputs, len(self.trial.expected.calls))
+        return self.trial.accepts(outputs for outputs, _ in runs), runs[self.call][1]
+
+    def _differs(self, actual: object, expected: object) -> bool:
+        both = isinstance(actual, Tensor) and isinstance(expected, Tensor)
+        return both and not compare("", actual, expected, self.trial.tolerance).passed  # type: ignore[arg-type]
+
+    def _blame_capture(self) -> Divergence:
+        if self.program is not self.captured and is_functional(self.captured):
+            table, tensors = decomposition_table(), run_program(self.captured, self.trial.expected.inputs)[0][1]
+            for node in self.captured.graph.nodes:
+                if node.target in table and all(x.name in tensors for x in (node, *node.all_input_nodes)):
+                    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda x: tensors[x.name].clone())
+                    with torch.no_grad():
+                        result = table[node.target](*args, **kwargs)
+                    if self._differs(result, tensors[node.name]):
+                        name = operator_name(node.target)
+                        return _blamed(_at(node), "decomposition", name, f"the decomposition of {name}")
+        why = (
+            "the capture: the program from torch.export does not give the module's results. "
+            "Look for Python state that forward() changes, and for code that runs only outside an export"
+        )
+        return _blamed(located(None), "capture", "", why)
+
+    def _blame_passes(self, place: Divergence) -> Divergence | None:
+        """Runs the passes on the program, one more each time."""
+        expected = self.reference[1]
+        passes = [kind() for kind in registry.values()] if self.passes is None else list(self.passes)
+        for count, newest in enumerate(passes, 1):
+            doing(f"Checking the pass {newest.name}")
+            run_passes(self.program, passes[:count])
+            is_right, tensors = self._run()
+            if is_right:
+                continue
+            calls = (node for node in self.program.graph.nodes if node.op == "call_function")
+            wrong = next((n for n in calls if self._differs(tensors.get(n.name), expected.get(n.name))), None)
+            if wrong is not None:
+                # A call that the pass made has no counterpart, so its error shows in the next that has one.
+                made = (x for x in wrong.all_input_nodes if x.name not in expected and "stack_trace" in x.meta)
+                place = _at(next(made, wrong))
+            return _blamed(place, "pass", newest.name, f"the pass {newest.name}: the program is right before it")
+        return None
+
+    def _first_wrong(self, model: Model) -> Divergence:
+        with self.trial.opened(model) as session:
+            walk = walker(session, self.trial.expected.inputs, self.call)
+            return located(first_wrong(compare_layers(walk, self.reference[1], self.trial.tolerance)))
+
+    def blame(self, file: Model, place: Divergence) -> Divergence:
+        """`file` is wrong on cpu, first at `place`. The program is used up."""
+        if not self.reference[0]:
+            return self._blame_capture()
+        if found := self._blame_passes(place):
+            return found
+        entry, state = import_program(self.program, Weights())
+        plain = Model({DEFAULT_ENTRY: entry}, state)
+
+        def simplified() -> Model:
+            graph = entry.graph.copy()
+            simplify(graph)
+            return Model({DEFAULT_ENTRY: replace(entry, graph=graph)}, state)
+
+        doing("Checking the converters and the rewrites")
+        fresh = simplified()
+        if not self.trial.passes(fresh):
+            if culprit := _wrong_rewrite(lambda: self.trial.passes(simplified())):
+                rule, node = culprit
+                why = f"the rewrite {rule.name}: the graph is right until that meets this operator"
+                return _blamed(Divergence(node.op.name, node.source), "rewrite", rule.name, why)
+            place = self._first_wrong(plain)
+            why = f"the converter of {place.source.op}, or the cpu kernel of {place.operator}"
+            return _blamed(place, "converter", place.source.op, why) if place.operator else place
+        if not self.trial.passes(written(fresh, fold=False)):
+            why = "the writer: the graph is right until it is spelled out in Circle's builtins and stored"
+            return _blamed(place, "writer", place.source.op, why)
+        if changed := _changed_weights(file, written(fresh, fold=False)):
+            others = f" and {len(changed) - 1} more" * (len(changed) > 1)
+            why = f"the weights: the file's {changed[0]}{others} differ from the module's. Export again"
+            return _blamed(place, "weight", changed[0], why)
+        why = "the file: a new export of this module is right, so the file comes from other code or weights"
+        return _blamed(place, "file", "", why)

@@ -1,0 +1,90 @@
+"""Running a model on the example inputs, and holding it to what is expected."""
+
+import io
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import Tensor
+
+from tico.circle import read_model, write_model
+from tico.circle_model import CircleModel
+from tico.errors import TicoWarning
+from tico.ir import DType, Model
+from tico.runtime.session import Session, load
+from tico.verification.compare import TOLERANCES, Comparison, Tolerance, compare, given_bounds
+from tico.verification.expected import Expected
+
+_SUFFIXES = ("", ", second call")
+_COARSER = {"exact": 1, "fp32": 2**13}
+"""How much coarser than float32 each tolerance's arithmetic is. The matrix engine keeps 10 bits of a float32."""
+
+
+def written(model: Model, *, fold: bool) -> Model:
+    """What a reader gets, so that the writer is checked too."""
+    file = io.BytesIO()
+    write_model(model, file)
+    return read_model(file.getbuffer(), "the model", fold=fold)
+
+
+def tolerance_name(model: Model, precisions: Iterable[str]) -> str:
+    """The loosest that the model's own dtypes and the `precisions` call for."""
+    dtypes = {value.dtype for node in model.main.graph.nodes for value in node.outputs}
+    own = [name for dtype, name in ((DType.FLOAT16, "fp32"), (DType.BFLOAT16, "bf16")) if dtype in dtypes]
+    return max(["exact", *own, *precisions], key=list(TOLERANCES).index)
+
+
+@dataclass
+class Trial:
+    """One way to run a model, and the bounds that hold there."""
+
+    expected: Expected
+    names: Sequence[str]
+    """Of the Graph's outputs."""
+    grade: str
+    """A key of TOLERANCES."""
+    given: Tolerance = field(default_factory=Tolerance)
+    options: Mapping[str, Any] = field(default_factory=lambda: {"device": "cpu"})
+    """For `tico.load`."""
+
+    @property
+    def tolerance(self) -> Tolerance:
+        return replace(TOLERANCES[self.grade], **given_bounds(self.given))
+
+    def _noise(self, name: str, expected: Tensor) -> float:
+        noise = self.expected.noise.get(name, 0.0)
+        # A result that is nothing but rounding error grows with the rounding. Any other keeps its bounds.
+        is_all_noise = noise > 0 and noise >= 0.5 * float(expected.abs().mean())
+        return noise * _COARSER.get(self.grade, 2**16) if is_all_noise else noise
+
+    def judge(self, calls: Iterable[Sequence[Tensor]]) -> list[Comparison]:
+        """`calls` has the Graph's outputs for each expected call."""
+        return [
+            compare(name + suffix, output, results[name], self.tolerance, self._noise(name, results[name]))
+            for suffix, results, outputs in zip(_SUFFIXES, self.expected.calls, calls)
+            for name, output in zip(self.names, outputs, strict=True)
+        ]
+
+    def accepts(self, calls: Iterable[Sequence[Tensor]]) -> bool:
+        return all(comparison.passed for comparison in self.judge(calls))
+
+    def run(self, session: Session) -> list[list[Tensor]]:
+        return [session._run_flat(session._model.main, self.expected.inputs) for _ in self.expected.calls]
+
+    @contextmanager
+    def opened(self, model: Model) -> Iterator[Session]:
+        """Quietly: the first run has said what goes to the host."""
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", TicoWarning)
+            with load(CircleModel(model), **self.options) as session:
+                yield session
+
+    def passes(self, model: Model) -> bool:
+        with self.opened(model) as session:
+            return self.accepts(self.run(session))
+
+    def on(self, **options: Any) -> "Trial":
+        """The same bounds, run another way."""
+        return replace(self, options={**self.options, **options})
