@@ -13,13 +13,15 @@ import re
 import shlex
 import shutil
 import struct
+import subprocess
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
-from tico.errors import DeviceError
+from tico.errors import DeviceError, InputError
 from tico.runtime.device import Handle
 from tico.runtime.ttnn_device import TtnnDevice, shared_device, ttnn_directory
 
@@ -85,6 +87,16 @@ def open_mock(arch: str | None = None) -> TtnnDevice:
             f"Use arch={arch!r} in another process."
         )
     return device
+
+
+def run_on_mock(command: Sequence[str], arch: str | None = None) -> int:
+    """Run a program that opens ttnn by itself, and give its exit status as a shell would."""
+    environment = Mock(BOARDS[arch or "wormhole", 1]).child_environment()
+    try:
+        status = subprocess.run(command, env={"LOGURU_LEVEL": "WARNING", **environment}).returncode
+    except OSError as error:
+        raise InputError(f"Cannot run {command[0]}: {error.strerror}. For a script, put `python` before it.") from error
+    return status if status >= 0 else 128 - status
 
 
 def _remove(home: Path, owner: int) -> None:

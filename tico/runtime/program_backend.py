@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import weakref
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -19,6 +18,7 @@ from tico.runtime import report
 from tico.runtime.backend import Backend, Observer, Options, Runner
 from tico.runtime.device import Device, warn
 from tico.runtime.executor import Executor, Hook, Read
+from tico.runtime.guard import check_guard
 from tico.runtime.store import Store
 from tico.runtime.tracing import Replayer, traceable
 from tico.runtime.watchdog import run_within
@@ -55,11 +55,8 @@ class ProgramBackend(Backend):
         self._let_go()
 
     def _announce(self, program: Program) -> None:
-        counts = Counter(
-            f"{op['operator']}{' at ' + op['source'] if op['source'] else ''}: {op['reason']}"
-            for op in report.host_ops(program)
-        )
-        listing = "".join(f"\n  {line}" + (f" ({times} times)" if times > 1 else "") for line, times in counts.items())
+        counts = report.host_lines(program)
+        listing = report.listed(counts)
         if counts and not self.options.fallback:
             raise DeviceError(f"These operators need the host, which fallback=False forbids:{listing}")
         if not self._announced.issuperset(counts):
@@ -125,6 +122,7 @@ class ProgramRunner(Runner):
         with self._device.claimed():
             executor = self._open_executor()
             inputs = [tensor.detach() if tensor.requires_grad else tensor for tensor in inputs]
+            check_guard(self.program.guard, inputs)
             if self._replayer is not None and hook is None:
                 return self._guarded(executor, self._replayer, inputs, None)
             return self._counted(executor, inputs, hook)

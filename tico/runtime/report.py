@@ -33,6 +33,16 @@ def host_ops(program: Program) -> list[dict[str, str]]:
     ]
 
 
+def host_lines(program: Program) -> Counter[str]:
+    return Counter(
+        f"{op['operator']}{' at ' + op['source'] if op['source'] else ''}: {op['reason']}" for op in host_ops(program)
+    )
+
+
+def listed(counts: Counter[str]) -> str:
+    return "".join(f"\n  {line}" + (f" ({times} times)" if times > 1 else "") for line, times in counts.items())
+
+
 def activation_bytes(program: Program, size: Callable[[Spec], int] = lambda spec: spec.nbytes) -> list[int]:
     """After each step, the bytes that activations hold. What ttnn allocates inside a call is not among them."""
     owners: dict[DeviceTensor, DeviceTensor] = {}

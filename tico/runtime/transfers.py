@@ -31,6 +31,10 @@ def to_device(data: torch.Tensor, spec: Spec, name: str, bounds: tuple[int, int]
     return data.to(dtype, memory_format=torch.contiguous_format).reshape(spec.shape).contiguous()
 
 
+def exact_range(spec: Spec) -> tuple[int, int]:
+    return _FORMATS[spec.dtype][1:]
+
+
 def blank(spec: Spec) -> torch.Tensor:
     """What stands in for an upload whose numbers do not exist."""
     return torch.zeros(spec.shape, dtype=_FORMATS[spec.dtype][0])

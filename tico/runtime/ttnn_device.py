@@ -109,6 +109,10 @@ class TtnnDevice(Device):
             if not self._shares:
                 self._stop()
 
+    def child_environment(self) -> dict[str, str]:
+        """For a process whose ttnn is to open this device."""
+        return {key: value for key, value in {**os.environ, **self._variables}.items() if value is not None}
+
     def _start(self) -> None:
         if self.ttnn is None:
             self._version = self._checked_version()

@@ -1,0 +1,161 @@
+"""A Program as a script and its weights."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from itertools import count
+from typing import Any
+
+import torch
+
+from tico._version import __version__
+from tico.ir import Entry
+from tico.lowering.calls import FUNCTIONS
+from tico.lowering.listing import format_source
+from tico.lowering.program import (
+    Call,
+    DeviceTensor,
+    Download,
+    HostTensor,
+    Program,
+    Release,
+    Step,
+    Tensor,
+    Upload,
+    map_tensors,
+)
+from tico.lowering.specs import Memory, Spec, Symbol
+from tico.runtime.transfers import exact_range, to_device
+from tico.runtime.ttnn_device import L1_SMALL_BYTES
+from tico.standalone.source import INDENT, block, call_lines, comment, filled
+
+SCRIPT, WEIGHTS = "ttnn_model.py", "ttnn_weights.pt"
+
+
+def form_of(spec: Spec) -> tuple[Any, ...]:
+    return spec.dtype, spec.layout, None if spec.memory is Memory.HOST else spec.memory
+
+
+def _torch_dtype(tensor: HostTensor) -> Symbol:
+    return Symbol(f"torch.{tensor.dtype}")
+
+
+class Script:
+    """`text` and `saved`, the content of the weights file, for a Program without host steps."""
+
+    def __init__(self, program: Program, entry: Entry, arch: str, ttnn_version: str) -> None:
+        self.saved: dict[str, torch.Tensor] = {}
+        self._forms: dict[str, tuple[Any, ...]] = {}
+        self._configs: dict[str, str] = {}
+        self._counts: Counter[str] = Counter()
+        self._names: dict[Tensor, str] = {x: f"x{place}" for place, x in enumerate(program.inputs)}
+        self._numbers = count()
+        self._recipes = {weight.tensor: weight.make for weight in program.weights}
+        for state in program.states:
+            self._names[state.tensor] = self._keep(f"{state.name}/state", state.initial(), state.tensor.spec)
+        body = [*self._steps(program.steps), "", *self._ending(program, entry)]
+        self.text = filled(
+            "script.py.txt",
+            version=__version__,
+            ttnn_version=ttnn_version,
+            arch=arch,
+            script_file=SCRIPT,
+            weights_file=WEIGHTS,
+            l1_small_size=L1_SMALL_BYTES,
+            inputs=block((f"{(x.name, x.shape, _torch_dtype(x))!r}," for x in program.inputs), 1),
+            weights=block((f"{name!r}: {form!r}," for name, form in self._forms.items()), 1),
+            configs=block(self._config_lines(), 0),
+            parameters=", ".join(["self", *(self._names[x] for x in program.inputs)]),
+            body=block(body, 2),
+        )
+
+    def _numbered(self, stem: str) -> str:
+        self._counts[stem] += 1
+        return f"{stem}{self._counts[stem] - 1}"
+
+    def _keep(self, key: str, data: torch.Tensor, spec: Spec) -> str:
+        # A copy, or torch would save the whole storage of a view.
+        self.saved[key] = to_device(data, spec, f"The constant {key!r}").clone()
+        self._forms[key] = form_of(spec)
+        return f"w[{key!r}]"
+
+    def _name(self, tensor: Tensor, module: str = "") -> Symbol:
+        """A weight is named after the module that first uses it."""
+        if tensor in self._names:
+            return Symbol(self._names[tensor])
+        if isinstance(tensor, DeviceTensor) and tensor in self._recipes:
+            name = self._keep(self._numbered(f"{module}/"), self._recipes[tensor](), tensor.spec)
+        elif isinstance(tensor, HostTensor) and tensor.constant is not None:
+            self.saved[key := self._numbered("host constant ")] = tensor.constant().clone()
+            name = f"self.saved[{key!r}].clone()"
+        else:
+            name = f"{'t' if isinstance(tensor, DeviceTensor) else 'y'}{next(self._numbers)}"
+        return Symbol(self._names.setdefault(tensor, name))
+
+    def _steps(self, steps: list[Step]) -> Iterator[str]:
+        heading = ""
+        for step in steps:
+            if isinstance(step, Call) and step.source:
+                parts = (step.source.module, format_source(step.source), step.source.text)
+                if (title := "  ".join(filter(None, parts))) not in (heading, ""):
+                    heading = title
+                    yield from ("", comment(title))
+            yield from self._step(step)
+
+    def _step(self, step: Step) -> list[str]:
+        module = step.source.module if step.source else ""
+        for operand in step.operands:
+            self._name(operand, module)
+        if isinstance(step, Release):
+            name = self._name(step.tensor)
+            return [f"ttnn.deallocate({name})" if step.force else f"del {name}"]
+        function, args, kwargs = self._action(step)
+        results = ", ".join(self._name(result).path for result in step.results)
+        return call_lines(f"{results} = {function}", args, kwargs, 2)
+
+    def _action(self, step: Step) -> tuple[str, tuple[Any, ...], dict[str, Any]]:
+        if isinstance(step, Upload):
+            spec, bounds = step.result.spec, _bounds(step)
+            given = self._name(step.host), spec.shape, *form_of(spec)
+            return "self.upload", given, {"bounds": bounds} if bounds else {}
+        if isinstance(step, Download):
+            return "self.download", (self._name(step.tensor), step.result.shape, _torch_dtype(step.result)), {}
+        assert isinstance(step, Call)
+        shared = {keyword: self._shared(keyword, item) for keyword, item in step.kwargs.items()}
+        args, kwargs = map_tensors((step.args, shared), self._name)
+        if FUNCTIONS[step.function].prepares:
+            return "self.preparing", (self._numbered("conv"), Symbol(step.function), *args), kwargs
+        return step.function, args, kwargs
+
+    def _shared(self, keyword: str, item: Any) -> Any:
+        """A config stands once, at the top, where it can be tuned for all its calls."""
+        if not isinstance(item, Symbol) or not item.kwargs or "device" in repr(item):
+            return item
+        text = "\n".join(call_lines(item.path, item.args or (), dict(item.kwargs), 6))
+        if text not in self._configs:
+            self._configs[text] = self._numbered(f"{keyword.upper()}_")
+        return Symbol(self._configs[text])
+
+    def _config_lines(self) -> list[str]:
+        return [f"{name} = {text}" for text, name in self._configs.items()]
+
+    def _ending(self, program: Program, entry: Entry) -> Iterator[str]:
+        # An output that is an input as it came is copied before the inputs are written.
+        outputs = [f"{self._name(y)}{'.clone()' * (y in program.inputs)}" for y in program.outputs]
+        yield "outputs = {"
+        yield from (f"{INDENT}{name!r}: {y}," for name, y in zip(entry.output_names, outputs))
+        yield "}"
+        for written, place in entry.written_inputs.items():
+            yield f"x{written}.copy_(outputs[{entry.output_names[place]!r}])"
+        yield "return outputs"
+
+
+def _bounds(step: Upload) -> tuple[int, int] | None:
+    """What a session checks on this upload."""
+    spec, dtype = step.result.spec, getattr(torch, step.host.dtype)
+    if dtype is torch.bool or (dtype.is_floating_point and spec.dtype.is_float):
+        return None
+    lowest, highest = exact_range(spec)
+    low, high = step.bounds or (lowest, highest)
+    return max(low, lowest), min(high, highest)
