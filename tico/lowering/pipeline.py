@@ -10,6 +10,7 @@ from tico.lowering import rules  # noqa: F401 (importing them fills the table)
 from tico.lowering.driver import Driver
 from tico.lowering.formats import Formats
 from tico.lowering.fusion import fuse
+from tico.lowering.guard import guard_of
 from tico.lowering.memory import plan_memory
 from tico.lowering.overrides import Overrides
 from tico.lowering.program import Program
@@ -30,6 +31,7 @@ def lower(graph: Graph, options: Options, state: Mapping[str, Data] | None = Non
     overrides = Overrides(graph, options.formats) if options.overrides else None
     fuse(graph, options.precision)
     program = Driver(Formats(graph, options.precision, arch, overrides), arch).run(graph, state or {})
+    program.guard = guard_of(graph, {step.node for step in program.host_steps})
     move_transfers_to_the_ends(program)
     drop_unused(program)
     plan_memory(program)

@@ -17,6 +17,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from tico.lowering.guard import Guard
 from tico.lowering.specs import DataType, Layout, Memory, Spec
 
 if TYPE_CHECKING:
@@ -234,6 +235,7 @@ class Program:
     steps: list[Step] = field(default_factory=list)
     weights: list[Weight] = field(default_factory=list)
     states: list[State] = field(default_factory=list)
+    guard: Guard = field(default_factory=Guard)
 
     @property
     def calls(self) -> list[Call]:

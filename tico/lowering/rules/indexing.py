@@ -11,20 +11,14 @@ from tico.lowering.lowerer import Lowerer, Sizes
 from tico.lowering.program import DeviceTensor
 from tico.lowering.registry import composes, lowers
 from tico.lowering.rules.axes import around
-from tico.lowering.rules.integers import check_indices, require_int32
-from tico.lowering.specs import BFLOAT16, ROW_MAJOR, TILE, UINT32, Layout
+from tico.lowering.rules.integers import as_indices, require_int32
+from tico.lowering.specs import BFLOAT16, ROW_MAJOR, TILE
 
 _WIDEST_TABLE = 1 << 16  # ttnn.embedding holds whole rows in L1
 
 
-def _indices(tt: Lowerer, indices: Value, size: int, layout: Layout, shape: Sizes) -> DeviceTensor:
-    tensor = tt.get(indices, layout, shape=shape, dtype=UINT32)
-    check_indices(tt, indices, 0, size - 1)
-    return tensor
-
-
 def _in_every_row(tt: Lowerer, indices: Value, size: int, rows: int) -> DeviceTensor:
-    tensor = _indices(tt, indices, size, ROW_MAJOR, (1, int(indices.numel)))
+    tensor = as_indices(tt, indices, size, ROW_MAJOR, (1, int(indices.numel)))
     return tensor if rows == 1 else tt.expand(tensor, [rows, indices.numel])
 
 
@@ -40,7 +34,7 @@ def embedding(tt: Lowerer, x: Value, indices: Value, *, axis: int, batch_dims: i
         picked = g.reshape(g.gather(table, indices, 0), _without_one(int(indices.numel), outer, inner))
         return g.transpose(picked, _swap(inner))
     shape = indices.static_shape if indices.rank == 2 else (1, int(indices.numel))
-    rows = _indices(tt, indices, size, ROW_MAJOR, shape)
+    rows = as_indices(tt, indices, size, ROW_MAJOR, shape)
     return tt.embedding(rows, tt.rows(x, shape=(size, inner)), layout=tt.wish)
 
 
@@ -80,13 +74,12 @@ def gather_elements(tt: Lowerer, x: Value, indices: Value, *, axis: int) -> Devi
     if inner > 1:
         rows, places = (g.transpose(g.reshape(y, (outer, -1, inner)), (0, 2, 1)) for y in (x, indices))
         return g.transpose(g.op(ops.GATHER_ELEMENTS, rows, places, axis=2), (0, 2, 1))
-    index = _indices(tt, indices, size, TILE, (outer, indices.static_shape[axis]))
+    index = as_indices(tt, indices, size, TILE, (outer, indices.static_shape[axis]))
     return tt.gather(tt.tiles(x, shape=(outer, size)), -1, index)
 
 
-def _flat_places(tt: Lowerer, indices: Value, sizes: Sizes) -> Value:
+def _flat_places(g: Builder, indices: Value, sizes: Sizes) -> Value:
     """For each set of coordinates, its place among the elements of a tensor of these sizes."""
-    g = tt.g
     if len(sizes) == 1:
         return g.reshape(indices, (-1,))
     joined = indices.made_by(ops.CONCATENATION)
@@ -97,17 +90,13 @@ def _flat_places(tt: Lowerer, indices: Value, sizes: Sizes) -> Value:
     places = g.reshape(columns[0], (-1,))
     for column, size in zip(columns[1:], sizes[1:]):
         places = g.add(g.mul(places, size), g.reshape(column, (-1,)))
-    tt.held(places)  # the uploads must exist before they can be given bounds
-    check_indices(tt, indices, 0, max(sizes) - 1)
-    for column, size in zip(columns, sizes):
-        check_indices(tt, column, 0, size - 1)
     return places
 
 
-@lowers(ops.GATHER_ND)
-def gather_nd(tt: Lowerer, x: Value, indices: Value) -> Value:
+@composes(ops.GATHER_ND)
+def gather_nd(g: Builder, x: Value, indices: Value) -> Value:
     sizes = x.static_shape[: indices.static_shape[-1]]
-    return tt.g.gather(tt.g.reshape(x, (math.prod(sizes), -1)), _flat_places(tt, indices, sizes), 0)
+    return g.gather(g.reshape(x, (math.prod(sizes), -1)), _flat_places(g, indices, sizes), 0)
 
 
 @lowers(ops.SCATTER_ND, layout=ROW_MAJOR)
@@ -117,7 +106,7 @@ def scatter_nd(tt: Lowerer, indices: Value, updates: Value, *, shape: Sizes) -> 
     require(updates.dtype.is_float or updates.dtype.itemsize >= 4, "ttnn.scatter_add takes no narrow integers")
     g, sizes = tt.g, shape[: indices.static_shape[-1]]
     size, inner = math.prod(sizes), math.prod(shape[len(sizes) :])
-    index = _in_every_row(tt, _flat_places(tt, indices, sizes), size, inner)
+    index = _in_every_row(tt, _flat_places(g, indices, sizes), size, inner)
     source = g.transpose(g.reshape(updates, (-1, inner)), (1, 0))
     sums = tt.scatter_add(g.full((inner, size), 0, updates.dtype), -1, index, source)
     return sums if 1 in (inner, size) else tt.permute(sums, [1, 0])
