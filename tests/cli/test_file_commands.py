@@ -95,19 +95,18 @@ def test_the_operators_page_is_current(tt_export):
     assert ours[0] == ours[1], "Run: tt-export ops > docs/operators.md"
 
 
-def imported_by(code):
-    program = f"import sys\ntry:\n    {code}\nexcept SystemExit as exit:\n    assert not exit.code\nprint(*sys.modules)"
-    return set(
-        subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
-    )
+def imported_by(arguments):
+    program = f"import sys, tico, tico_cli; tico_cli.main({arguments}, standalone_mode=False); print(*sys.modules)"
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
+    return set(result.stdout.splitlines()[-1].split())
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["inspect", "m.circle"]])
 def test_help_and_inspect_import_no_torch(pair, arguments):
-    modules = imported_by(f"import tico, tico_cli; tico_cli.main({arguments})")
+    modules = imported_by(arguments)
     assert "tico" in modules and "torch" not in modules
 
 
 def test_running_imports_neither_export_nor_passes_nor_ttnn(pair):
-    modules = imported_by("import tico_cli; tico_cli.main(['run', 'm.circle', 'named.npz', '--device', 'emulator'])")
+    modules = imported_by(["run", "m.circle", "named.npz", "--device", "emulator"])
     assert "tico.lowering" in modules and not {"tico.export", "tico.passes", "ttnn"} & modules
