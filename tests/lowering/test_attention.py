@@ -104,8 +104,10 @@ def test_fully_masked_rows(kind):
         mask[:, :, 2, :3] = torch.finfo(torch.float32).min
         mask[:, :, 2, 3:] = -math.inf
     q, k, v = torch.randn(2, 2, 5, 32), torch.randn(2, 2, 7, 32), torch.randn(2, 2, 7, 32)
-    found = calls(Net(lambda m, *xs: F.scaled_dot_product_attention(*xs)), q, k, v, mask)
+    attend = Net(lambda m, *xs: F.scaled_dot_product_attention(*xs))
+    found = calls(attend, q, k, v, mask)
     assert (found[SDPA], found.get("multiply")) == (1, None)
+    assert SDPA not in calls(attend, q, k, v, mask, precision="fp32")
 
 
 def test_float32_is_composed():

@@ -99,11 +99,13 @@ def test_nearest(options):
     assert ("upsample" in calls(nn.Upsample(**options), torch.randn(IMAGE))) == ("scale_factor" in options)
 
 
+@pytest.mark.parametrize("precision", ["bf16", "fp32"])
 @pytest.mark.parametrize(("size", "corners"), [((18, 22), False), ((4, 17), True)])
-def test_bilinear(size, corners):
+def test_bilinear(size, corners, precision):
     x, mode = torch.randn(IMAGE), {"align_corners": corners, "half_pixel_centers": not corners}
     expected = F.interpolate(x, size, mode="bilinear", align_corners=corners)
-    assert node_calls(lambda g, x: g.op(ops.RESIZE_BILINEAR, x, size=size, **mode), x, expected)["multiply"] <= 4
+    found = node_calls(lambda g, x: g.op(ops.RESIZE_BILINEAR, x, size=size, **mode), x, expected, precision)
+    assert found["multiply"] <= 4
 
 
 def residual_block():

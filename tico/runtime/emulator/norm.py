@@ -39,4 +39,4 @@ def softmax(x: Tensor, dim: int = -1, *, numeric_stable: bool = True, **configs:
         powers = x.exp()
         return powers / powers.sum(dim, keepdim=True)
     # On a chip a row of -inf comes out uniform, not as NaN.
-    return x.clamp(min=torch.finfo(x.dtype).min).softmax(dim)
+    return x.masked_fill(x.amax(dim, keepdim=True) == -torch.inf, 0).softmax(dim)
