@@ -10,6 +10,7 @@ from tico_cli.export import export
 from tico_cli.inspect import inspect
 from tico_cli.mock import mock
 from tico_cli.ops import ops
+from tico_cli.repro import repro
 from tico_cli.run import run
 from tico_cli.verify import verify
 
@@ -25,7 +26,7 @@ class _ExportByDefault(click.Group):
 
 @click.group(
     cls=_ExportByDefault,
-    commands=[export, run, verify, check, inspect, emit, mock, ops, doctor],
+    commands=[export, run, verify, check, inspect, repro, emit, mock, ops, doctor],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="tt-export")

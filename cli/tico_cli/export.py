@@ -3,7 +3,8 @@ import os
 import click
 
 from tico.files import refuse_overwriting
-from tico_cli.common import CHECK_FAILED, error_bound_options, fail, guarded, subject_options
+from tico.precision import Precision
+from tico_cli.common import CHECK_FAILED, error_bound_options, fail, guarded, parse_precision, subject_options
 
 
 @click.command()
@@ -13,6 +14,20 @@ from tico_cli.common import CHECK_FAILED, error_bound_options, fail, guarded, su
 @click.option("--verify/--no-verify", default=True, help="Compare the written file with PyTorch, on cpu.")
 @click.option("--golden", metavar="FILE", help="Also save the inputs and PyTorch's outputs, for `verify`.")
 @error_bound_options
+@click.option(
+    "--precision",
+    multiple=True,
+    metavar="[MODULE=]FORMAT",
+    callback=parse_precision,
+    help="Store fp32, bf16, bfp8 or bfp4 for the ttnn devices. `auto` chooses one for each weight.",
+)
+@click.option("--min-pcc", type=float, help="The correlation that --precision auto keeps.  [default: 0.99]")
+@click.option(
+    "--calibration",
+    multiple=True,
+    metavar="FILE",
+    help="One call's inputs for --precision auto.  [default: the example]",
+)
 @click.option("--disable", multiple=True, metavar="NAME", help="Switch a pass or a rewrite off.")
 @click.option("--trace-passes", is_flag=True, help="Print what each pass changes.")
 @guarded
@@ -26,6 +41,9 @@ def export(
     golden: str | None,
     max_error: float | None,
     rel_l2: float | None,
+    precision: Precision,
+    min_pcc: float | None,
+    calibration: tuple[str, ...],
     disable: tuple[str, ...],
     trace_passes: bool,
 ) -> None:
@@ -34,24 +52,31 @@ def export(
     MODEL is model.py, model.py:NAME, model.pt2, hf:ORG/NAME or a Hugging Face folder.
     Exporting a .py runs it, and opening a .pt2 can run code from it.
     """
+    from tico.calibration.search import BoundMissed
     from tico.jobs.describe import size_text
     from tico.jobs.export import Mismatch, exported, save, source_files
+    from tico.jobs.precision import store_precision
     from tico.loading.subject import load_subject
     from tico.terminal import progress
     from tico.verification.compare import Tolerance
 
     targets = [output] if golden is None else [output, golden]
     for target in targets:
-        refuse_overwriting(target, source_files(model, weights))
+        refuse_overwriting(target, [*source_files(model, weights), *calibration])
     tolerance = Tolerance(max_error, rel_l2)
     try:
         with progress(f"Loading {model}"):
             subject = load_subject(model, inputs, weights, dtype)
             converted = exported(subject, disable, trace_passes)
+            stored = store_precision(converted, subject, precision, calibration, min_pcc)
             report = save(converted, subject, output, verify, golden, tolerance)
+    except BoundMissed as error:
+        fail(error, CHECK_FAILED)
     except Mismatch as mismatch:
         click.echo(mismatch.report)
         fail(f"The export does not match PyTorch, so {output} was not written. --no-verify writes it.", CHECK_FAILED)
     click.echo(report or "Not compared with PyTorch" + (": the .pt2 has no example inputs" if verify else ""))
+    if stored:
+        click.echo(stored)
     for target in targets:
         click.echo(f"Wrote {target} ({size_text(os.path.getsize(target))})")

@@ -22,10 +22,12 @@ from tico.runtime.inputs import as_tensor, graph_for, sizes_of
 from tico.runtime.session import load
 from tico.runtime.store import Store
 from tico.runtime.structure import bind
+from tico.terminal import doing
 from tico.verification.compare import Tolerance, compare
 
 Sample = Sequence[Tensor]
 
+MIN_PCC = 0.99
 _BITS = {"bf16": 16, "bfp8": 8.5, "bfp4": 4.5}
 _SHARE = 0.4
 """Of the error that the bound allows beyond bf16's own, what calibration may use. The rest is for unseen inputs."""
@@ -45,7 +47,7 @@ class Choice:
     """Of the weights, as a share of their size in bf16."""
 
 
-def choose_precision(model: CircleModel, calibration: Iterable[Any], min_pcc: float = 0.99) -> dict[str, str]:
+def choose_precision(model: CircleModel, calibration: Iterable[Any], min_pcc: float = MIN_PCC) -> dict[str, str]:
     """Give each weight the smallest format that keeps every output's PCC at `min_pcc` or more, on the emulator.
 
     The choice is returned by module path and kept in `model`: `save` writes it, and `tico.load` uses it.
@@ -86,6 +88,7 @@ def choose(model: Model, samples: Sequence[Sample], min_pcc: float) -> Choice:
     steps = _steps(groups)
     good, bad = 0, len(steps) + 1
     while bad - good > 1:
+        doing(f"Choosing precisions: {bad - good} candidates left")
         middle = (good + bad) // 2
         if (found_loss := trial.loss(_formats(groups, steps[:middle]), allowed)) <= allowed:
             good, loss = middle, found_loss

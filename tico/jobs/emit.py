@@ -44,8 +44,9 @@ def emit_file(
     sizes = sizes_of(entry, read_inputs(entry.graph.inputs, inputs)) if inputs else {}
     program = lower(graph_for(entry, sizes), options, model.state)
     if program.host_steps:
+        listing = report.listed(report.host_lines(program))
         raise NeedsHost(
-            f"A script has only ttnn calls, and these operators need the host:{report.listed(report.host_lines(program))}"
+            f"A script has only ttnn calls, and these operators need the host:{listing}"
             "\nChange those lines of the model. `tt-export repro` writes a ticket for each."
         )
     script = Script(ttnn_versions.adapted(program, version), entry, options.arch or "wormhole", version)

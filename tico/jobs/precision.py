@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tico import precision
-from tico.calibration.search import choose, flat_sample
+from tico.calibration.search import MIN_PCC, choose, flat_sample
 from tico.circle_model import CircleModel, open_model
 from tico.errors import InputError
 from tico.loading.subject import Subject
@@ -11,19 +11,25 @@ from tico.tensor_files import read_inputs
 
 
 def store_precision(
-    converted: CircleModel, subject: Subject, asked: precision.Precision, calibration: Sequence[str], min_pcc: float
+    converted: CircleModel,
+    subject: Subject,
+    asked: precision.Precision,
+    calibration: Sequence[str],
+    min_pcc: float | None,
 ) -> str:
     """Keep a precision in the model, and say which. Each calibration file holds the inputs of one call."""
     model = open_model(converted)
     if asked != "auto":
-        if calibration:
-            raise InputError("--calibration is for --precision auto. Add that, or leave it out.")
+        if calibration or min_pcc is not None:
+            raise InputError("--calibration and --min-pcc are for --precision auto. Add that, or leave them out.")
+        if asked is precision.DEFAULT:
+            return ""
         precision.store(model, asked)
         return f"Stored the precision: {precision.summary(precision.formats_for(model))}"
     samples = [read_inputs(model.main.graph.inputs, [path]) for path in calibration]
     if not samples and subject.can_run:
         samples = [flat_sample(model, subject.args, subject.kwargs)]
-    choice = choose(model, samples, min_pcc)
+    choice = choose(model, samples, MIN_PCC if min_pcc is None else min_pcc)
     inputs = f"{len(samples)} calibration input{'s' * (len(samples) > 1)}" if calibration else "the example input alone"
     return (
         f"Chose the precision: {precision.summary(choice.formats)}\n"

@@ -15,7 +15,7 @@ from tico.lowering.constants import FoldingBuilder, folded
 from tico.lowering.formats import Formats
 from tico.lowering.layouts import note_wishes
 from tico.lowering.lowerer import Lowerer
-from tico.lowering.program import DeviceTensor, HostTensor, Program
+from tico.lowering.program import Call, DeviceTensor, HostTensor, Program
 from tico.lowering.registry import RULES, Rule
 from tico.lowering.schedule import final_downloads
 from tico.lowering.specs import TILE, Spec
@@ -90,18 +90,19 @@ class Driver:
             for value in node.outputs:
                 self.tt.bind(value, HostTensor(value.static_shape, str(value.dtype), constant=partial(_empty, value)))
             return
-        reasons = []
+        reasons, calls = [], []
         for rule in (*RULES.get(node.op, ()), *[_SPELLING] * node.op.composite):
             try:
                 return self._apply(rule, node)
             except Refused as refusal:
                 reasons.append(str(refusal))
+                calls.append(refusal.call)
         reason = reasons[0] if reasons else f"ttnn has nothing like {node.op}"
         if node.op.composite and reasons[-1] != reason:
             reason += f", and in its spelling {reasons[-1]}"
         if not self._may_use_host:
             raise Refused(reason)
-        self._run_on_host(node, reason)
+        self._run_on_host(node, reason, calls[0] if calls else None)
 
     def _apply(self, rule: Rule, node: Node) -> None:
         tt = self.tt
@@ -129,11 +130,11 @@ class Driver:
         finally:
             tt.node, tt.source, tt.layout, tt.g, self._may_use_host = outer
 
-    def _run_on_host(self, node: Node, reason: str) -> None:
+    def _run_on_host(self, node: Node, reason: str, refused: Call | None) -> None:
         tt = self.tt
         tt.source = node.source
         results = [HostTensor(value.static_shape, str(value.dtype)) for value in node.outputs]
-        tt.host(node, [tt.on_host(x) for x in node.inputs], results, reason)
+        tt.host(node, [tt.on_host(x) for x in node.inputs], results, reason, refused)
         for value, result in zip(node.outputs, results):
             tt.bind(value, result)
 

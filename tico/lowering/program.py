@@ -164,6 +164,8 @@ class HostStep:
     results: tuple[HostTensor, ...]
     reason: str
     source: Any = None
+    refused: Call | None = None
+    """The call that `reason` is about, if there is one."""
 
     @property
     def operands(self) -> tuple[HostTensor, ...]:

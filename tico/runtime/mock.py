@@ -89,11 +89,16 @@ def open_mock(arch: str | None = None) -> TtnnDevice:
     return device
 
 
+def mock_environment(arch: str | None = None) -> dict[str, str]:
+    """For a child process that opens ttnn by itself. It holds for as long as this process lives."""
+    return {"LOGURU_LEVEL": "WARNING", **Mock(BOARDS[arch or "wormhole", 1]).child_environment()}
+
+
 def run_on_mock(command: Sequence[str], arch: str | None = None) -> int:
-    """Run a program that opens ttnn by itself, and give its exit status as a shell would."""
-    environment = Mock(BOARDS[arch or "wormhole", 1]).child_environment()
+    """The exit status, as a shell would give it."""
+    environment = mock_environment(arch)
     try:
-        status = subprocess.run(command, env={"LOGURU_LEVEL": "WARNING", **environment}).returncode
+        status = subprocess.run(command, env=environment).returncode
     except OSError as error:
         raise InputError(f"Cannot run {command[0]}: {error.strerror}. For a script, put `python` before it.") from error
     return status if status >= 0 else 128 - status

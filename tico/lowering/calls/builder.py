@@ -62,7 +62,11 @@ class Calls:
         function = FUNCTIONS[name]
         kwargs = {key: item for key, item in kwargs.items() if item is not None}
         described = specs_of((args, kwargs))
-        specs = function.result_specs(*described)
+        try:
+            specs = function.result_specs(*described)
+        except Refused as refusal:
+            refusal.call = Call(name, args, kwargs, (), self.source)
+            raise
         if (fill := function.needed_fill(*described)) is not None:
             args = (self.with_fill(args[0], fill), *args[1:])
         if function.spoils_fill and self._widest:
@@ -106,8 +110,9 @@ class Calls:
         inputs: Sequence[HostTensor | None],
         results: Sequence[HostTensor],
         reason: str,
+        refused: Call | None = None,
     ) -> None:
-        self.program.steps.append(HostStep(node, tuple(inputs), tuple(results), reason, self.source))
+        self.program.steps.append(HostStep(node, tuple(inputs), tuple(results), reason, self.source, refused))
 
     def release(self, x: DeviceTensor, force: bool = True) -> None:
         self.program.steps.append(Release(x, force, self.source))

@@ -16,6 +16,9 @@ InferT = TypeVar("InferT", bound=Infer)
 class Refused(Exception):
     """ttnn would refuse this call, or get it wrong. `str()` is the reason, fit to show a user."""
 
+    call: Call | None = None
+    """The call that was tried, if it came to one. It has no results."""
+
 
 def require(condition: object, reason: str) -> None:
     if not condition:

@@ -1,0 +1,119 @@
+"""`tt-export repro`."""
+
+import importlib.util
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tico.circle_model import open_model
+from tico.errors import InputError
+from tico.files import writing
+from tico.jobs.run import blank_inputs
+from tico.lowering import lower
+from tico.lowering.program import Program
+from tico.runtime.backend import Options
+from tico.runtime.card import card_present, open_card
+from tico.runtime.choice import checked_options
+from tico.runtime.device import Device
+from tico.runtime.inputs import graph_for, sizes_of
+from tico.runtime.mock import mock_environment, open_mock
+from tico.runtime.ttnn_device import ttnn_directory
+from tico.standalone.cases import Problem
+from tico.standalone.fallbacks import fallback_problem
+from tico.standalone.reproducer import reproducer_text, run_reproducer, saved_data
+from tico.standalone.scan import scan
+from tico.standalone.source import one_line, prepare_folder
+from tico.standalone.ticket import ticket_text
+from tico.tensor_files import read_inputs
+from tico.terminal import doing
+
+_LOOKED_FOR = {
+    "emulator": "host fallbacks only, since no real ttnn ran",
+    "mock": "host fallbacks and refused calls on the mock, which gives no numbers",
+    "ttnn": "host fallbacks, refused calls and wrong results on ttnn",
+}
+
+
+def repro_file(
+    path: str, folder: str, inputs: Sequence[str], device: str, with_weights: bool, force: bool, **given: Any
+) -> list[str]:
+    """Write a ticket and a test for each distinct problem. Returns a line about each."""
+    if device == "auto":
+        device = "ttnn" if card_present() else "mock" if importlib.util.find_spec("ttnn") else "emulator"
+    if device != "emulator":
+        ttnn_directory(device)
+    options = checked_options(open_model(path), **given)
+    program, _ = _lowered(path, inputs, options)
+    if device == "ttnn" and program.inputs and not inputs:
+        raise InputError("Zeros would hide wrong results, so --device ttnn needs inputs. Give them with -i.")
+    found = [fallback_problem(step, options.precision, with_weights) for step in program.host_steps]
+    if device != "emulator":
+        doing(f"Making each call on {device}")
+        found += scan(partial(_setup, path, inputs, options, device), with_weights, options.timeout)
+    lines = write_problems(distinct(found), Path(folder), device, options, force)
+    count = f"{len(lines) or 'no'} problem{'s' * (len(lines) > 1)}"
+    return [f"Looked for {_LOOKED_FOR[device]}. Found {count}.", *lines]
+
+
+def distinct(problems: Iterable[Problem]) -> list[Problem]:
+    """The first of each kind, with the uses of all."""
+    first: dict[tuple[str, ...], Problem] = {}
+    for problem in problems:
+        if first.setdefault(problem.key, problem) is not problem:
+            first[problem.key].uses += problem.uses
+    return list(first.values())
+
+
+def write_problems(problems: Sequence[Problem], folder: Path, device: str, options: Options, force: bool) -> list[str]:
+    if not problems:
+        return []
+    names = (f"{number:02}_{p.operator.rpartition('.')[2]}_{p.category}" for number, p in enumerate(problems, 1))
+    stems = [re.sub(r"\W", "_", name.lower()) for name in names]
+    prepare_folder(folder, (name for stem in stems for name in (f"{stem}.md", f"test_{stem}.py", f"{stem}.pt")), force)
+    environment, lines = _environment(device, options), []
+    for problem, stem in zip(problems, stems):
+        doing(f"Trying the reproducer {stem}")
+        _write(test := folder / f"test_{stem}.py", reproducer_text(problem, stem))
+        (folder / f"{stem}.pt").unlink(missing_ok=True)  # an earlier one may hold weights
+        if data := saved_data(problem.case):
+            with writing(folder / f"{stem}.pt") as file:
+                torch.save(data, file)
+        outcome = None if environment is None else run_reproducer(test, environment, options.timeout)
+        _write(folder / f"{stem}.md", ticket_text(problem, stem, device, options.arch or "wormhole", outcome))
+        verdict = "was not run" if outcome is None else f"{'fails' if outcome.fails else 'does not fail'} on {device}"
+        reason = one_line(problem.reason.partition("\n")[0])
+        lines.append(f"  {folder / stem}.md: {problem.kind}: {reason} (its test {verdict})")
+    return lines
+
+
+def _write(path: Path, text: str) -> None:
+    with writing(path) as file:
+        file.write(text.encode())
+
+
+def _environment(device: str, options: Options) -> Mapping[str, str] | None:
+    if device == "emulator":
+        return None
+    return mock_environment(options.arch) if device == "mock" else os.environ
+
+
+def _lowered(path: str, inputs: Sequence[str], options: Options) -> tuple[Program, list[Tensor]]:
+    model = open_model(path)
+    tensors = read_inputs(model.main.graph.inputs, inputs) if inputs else blank_inputs(model.main)
+    return lower(graph_for(model.main, sizes_of(model.main, tensors)), options, model.state), tensors
+
+
+def _setup(path: str, inputs: Sequence[str], options: Options, device: str) -> tuple[Program, list[Tensor], Device]:
+    program, tensors = _lowered(path, inputs, options)
+    # A chip other than the one lowered for is refused here.
+    opened = (
+        open_mock(options.arch) if device == "mock" else open_card(replace(options, arch=options.arch or "wormhole"))
+    )
+    return program, tensors, opened

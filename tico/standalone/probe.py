@@ -1,0 +1,127 @@
+"""Runs a Program call by call, and goes on after each call that is refused or wrong."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from dataclasses import replace
+from itertools import combinations
+
+import torch
+from torch import Tensor
+
+from tico.ir import Source
+from tico.lowering.calls import FUNCTIONS
+from tico.lowering.listing import format_call, format_type
+from tico.lowering.program import Call, DeviceTensor, Program
+from tico.lowering.specs import DRAM, Memory
+from tico.runtime import transfers
+from tico.runtime.device import Device, reason_of
+from tico.runtime.executor import Action, Executor, Slots
+from tico.runtime.store import Store
+from tico.standalone.cases import (
+    TOLERANCE,
+    Case,
+    Problem,
+    case_of,
+    emulated,
+    emulated_case,
+    operator_category,
+    types_of,
+)
+from tico.verification.compare import Comparison, compare
+
+_RECOGNISABLE_PCC = 0.9
+
+
+class Probe(Executor):
+    """`found` hears of each problem. `starting` hears, before each call, of the problem that a crash there would be.
+
+    Calls whose signature is in `skipped` are not made. They, like refused ones, get their results from torch.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        device: Device,
+        found: Callable[[Problem], None],
+        starting: Callable[[str, Problem], None] = lambda signature, crash: None,
+        skipped: Collection[str] = (),
+        with_weights: bool = False,
+    ) -> None:
+        self._found, self._starting, self._skipped, self._with_weights = found, starting, skipped, with_weights
+        super().__init__(program, Store(device))
+
+    def _bind_call(self, call: Call) -> Action:
+        for tensor in (*call.operands, *call.results):
+            self.slot[tensor]  # gives it a slot now, since the call is bound only when it runs
+        return lambda slots: self._probe(call, slots)
+
+    def _probe(self, call: Call, slots: Slots) -> None:
+        numbers = {tensor: self._numbers(tensor, slots) for tensor in call.operands if self.device.gives_numbers}
+        expected = emulated(call, numbers) if self.device.gives_numbers else None
+        shardings = [self._sharding(tensor, slots) for tensor in dict.fromkeys(call.operands)]
+
+        def problem(kind: str, category: str, reason: str, case: Case) -> Problem:
+            for operand, sharding in zip(case.operands, shardings):
+                operand.sharding = sharding
+            family = operator_category(call.function, FUNCTIONS[call.function].family)
+            use = call.source or Source(), types_of(case.operands)
+            return Problem(kind, category, call.function, family, reason, case, [use])
+
+        signature = format_call(call, format_type)
+        if signature in self._skipped:
+            return self._substitute(call, expected, slots)
+        case = case_of(call, numbers, self._with_weights)
+        self._starting(signature, problem("refused call", "crash", "", case))
+        try:
+            super()._bind_call(call)(slots)
+        except Exception as error:
+            self._found(problem("refused call", self._category(call, error, slots), reason_of(error), case))
+            return self._substitute(call, expected, slots)
+        for result, wanted in zip(call.results, expected or ()):
+            actual = self._read(result, slots).to(wanted.dtype)
+            if not (outcome := compare("", actual, wanted, TOLERANCE)).passed:
+                case = emulated_case(call, numbers, self._with_weights)
+                self._found(problem("wrong result", *_verdict(outcome, wanted), case))
+                return self._substitute(call, expected, slots)
+
+    def _numbers(self, tensor: DeviceTensor, slots: Slots) -> Tensor:
+        if tensor.memory is Memory.HOST:
+            return transfers.to_device(self._weights[tensor].make(), tensor.spec, "A weight").float().clone()
+        data = self._read(tensor, slots).reshape(tensor.shape)
+        return data.float() if tensor.dtype.is_float else data.long()
+
+    def _sharding(self, tensor: DeviceTensor, slots: Slots) -> str:
+        with suppress(AttributeError):  # only real tensors have one
+            if (config := slots[self.slot[tensor]].memory_config()).is_sharded():
+                return config.to_json()
+        return ""
+
+    def _substitute(self, call: Call, expected: list[Tensor] | None, slots: Slots) -> None:
+        for place, result in enumerate(call.results):
+            spec = replace(result.spec, memory=DRAM)
+            data = transfers.to_device(expected[place], spec, "A result") if expected else transfers.blank(spec)
+            slots[self.slot[result]] = self.device.upload(data, spec)
+
+    def _category(self, call: Call, error: Exception, slots: Slots) -> str:
+        if not isinstance(error, TypeError):
+            return "unsupported case"
+        for first, second in combinations(range(len(call.args)), 2):
+            args = list(call.args)
+            args[first], args[second] = args[second], args[first]
+            with suppress(Exception):
+                super()._bind_call(replace(call, args=tuple(args)))(slots)
+                return "argument order"
+        return "argument mismatch"
+
+
+def _verdict(outcome: Comparison, expected: Tensor) -> tuple[str, str]:
+    """The category and the reason."""
+    assert TOLERANCE.min_pcc is not None
+    is_noisy = torch.is_floating_point(expected) and _RECOGNISABLE_PCC <= outcome.pcc < TOLERANCE.min_pcc
+    figures = f"relative L2 error {outcome.rel_l2:.3g}, PCC {outcome.pcc:.5f}"
+    return (
+        "low PCC" if is_noisy else "wrong answer",
+        f"Against torch on the same operands, {outcome.failure} ({figures})",
+    )
