@@ -6,13 +6,15 @@ from typing import Any
 from tico.circle.encode import OPERAND_ATTRS
 from tico.circle.sizes import SizeBuilder
 from tico.ir import Dim, DType, Op, Value, ops
-from tico.ir.dims import ceildiv, maximum, minimum, surely_at_most
-from tico.ir.ops.declare import expect
+from tico.ir.dims import ceildiv, is_static, maximum, minimum, surely_at_most
+from tico.ir.ops.declare import expect, same_shape
 from tico.ir.ops.spatial import kernel_of, same_padding
 from tico.ir.rewrite import Replacement
 
 Decoder = Callable[..., Replacement]
 DECODERS: dict[str, Decoder] = {}
+
+_ON_BOOLEANS = {ops.REDUCE_MAX: ops.REDUCE_ANY, ops.REDUCE_MIN: ops.REDUCE_ALL}
 
 
 def _decodes(*builtins: str) -> Callable[[Decoder], Decoder]:
@@ -45,7 +47,10 @@ def _plain(op: Op) -> Decoder:
 
 def _reduction(op: Op) -> Decoder:
     def decode(g: SizeBuilder, x: Value, axes: Value, *, keep_dims: bool) -> Value:
-        return g.reduce(op, x, [_axis(x, axis) for axis in g.integers(axes, flat=True)], keep_dims)
+        chosen = [_axis(x, axis) for axis in g.integers(axes, flat=True)]
+        if not chosen and not same_shape(x.shape, g.declared[0].shape):  # Samsung TICO's way to say all of them
+            chosen = list(range(x.rank))
+        return g.reduce(_ON_BOOLEANS.get(op, op) if x.dtype is DType.BOOL else op, x, chosen, keep_dims)
 
     return decode
 
@@ -88,6 +93,8 @@ DECODERS.update({op.name: _position(op) for op in (ops.ARG_MAX, ops.ARG_MIN)})
 DECODERS.update({op.name: _convolution(op) for op in (ops.CONV_2D, ops.DEPTHWISE_CONV_2D, ops.CONV_3D)})
 DECODERS.update({op.name: _pool(op) for op in (ops.MAX_POOL_2D, ops.AVERAGE_POOL_2D)})
 
+# Samsung TICO leaves out the casts where PyTorch promotes, and only declares the result.
+DECODERS["DIV"] = lambda g, *pair, **attrs: g.op(ops.DIV, *(g.cast(x, g.declared[0].dtype) for x in pair), **attrs)
 DECODERS["CAST"] = lambda g, x, **_: g.cast(x, g.declared[0].dtype)
 DECODERS["SHAPE"] = lambda g, x, *, out_type: g.cast(g.vector(x.shape), g.declared[0].dtype)
 DECODERS["TRANSPOSE"] = lambda g, x, perm: g.transpose(x, [_axis(x, axis) for axis in g.integers(perm)])
@@ -142,11 +149,13 @@ def _strided_slice(g: SizeBuilder, x: Value, *bounds: Value, shrink_axis_mask: i
     expect(
         not (options["ellipsis_mask"] or options["new_axis_mask"] or options["offset"]), "its masks are not supported"
     )
-    begin, size, step = [0] * x.rank, list(x.shape), [1] * x.rank
+    begin: list[Dim] = [0] * x.rank
+    size, step = list(x.shape), [1] * x.rank
     for axis, (first, end, stride) in enumerate(zip(*map(g.integers, bounds), strict=True)):
         expect(stride > 0, "only positive strides are supported")
         first = 0 if options["begin_mask"] >> axis & 1 else _bound(first, x.shape[axis])
-        end = x.shape[axis] if options["end_mask"] >> axis & 1 else _bound(end, x.shape[axis])
+        is_placeholder = g.from_samsung and end == 1 and not is_static(g.declared[0].shape[axis])
+        end = x.shape[axis] if options["end_mask"] >> axis & 1 or is_placeholder else _bound(end, x.shape[axis])
         count = 1 if shrink_axis_mask >> axis & 1 else ceildiv(end - first, stride)
         begin[axis], size[axis], step[axis] = first, 0 if surely_at_most(count, 0) else count, stride
     kept = [dim for axis, dim in enumerate(size) if not shrink_axis_mask >> axis & 1]
@@ -190,7 +199,7 @@ def _reverse(g: SizeBuilder, x: Value, axes: Value) -> Value:
 @_decodes("CUMSUM")
 def _cumsum(g: SizeBuilder, x: Value, axis: Value, *, exclusive: bool, reverse: bool) -> Value:
     expect(not exclusive and not reverse, "exclusive and reverse sums are not supported")
-    return g.op(ops.CUMSUM, x, axis=_axis(x, g.integers(axis)))
+    return g.op(ops.CUMSUM, g.cast(x, g.declared[0].dtype), axis=_axis(x, g.integers(axis)))
 
 
 @_decodes("FULLY_CONNECTED")

@@ -24,6 +24,8 @@ Item = TypeVar("Item")
 # The bindings check nothing, so a bad offset or a malformed note surfaces as any of these.
 _MALFORMED = (struct.error, LookupError, ValueError, TypeError, ArithmeticError, AttributeError, RecursionError)
 
+_SAMSUNG_DESCRIPTION, _SAMSUNG_INPUT_PREFIX = b"circle", "tico::"
+
 _OTHER_FILES = {
     b"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull` to get the file itself",
     b"PK\x03\x04": "a zip archive, such as a .pt2 or a checkpoint. Export it first: tt-export MODEL -o model.circle",
@@ -62,7 +64,7 @@ class _SubgraphReader:
         self.notes = container.notes["entries"][index] if container.notes else None
         signatures = (s for s in container.model.signatureDefs or () if s.subgraphIndex == index)
         self.signature = next(signatures, None)
-        self.g = SizeBuilder()
+        self.g = SizeBuilder(from_samsung=container.model.description == _SAMSUNG_DESCRIPTION)
         self.values: dict[int, Value] = {}
 
     def declared(self, index: int) -> Type:
@@ -113,7 +115,8 @@ class _SubgraphReader:
         for place, (index, name) in enumerate(zip(indices, self.names("inputs"))):
             shape, dtype = self.declared(index)
             shape = shapes[place] if place < len(shapes) else shape
-            inputs.append(Value(shape, halves.get(place, dtype), name=name or f"input_{place}"))
+            label = name if self.notes else name.removeprefix(_SAMSUNG_INPUT_PREFIX)
+            inputs.append(Value(shape, halves.get(place, dtype), name=label or f"input_{place}"))
             self.values[index] = self.g.cast(inputs[-1], dtype)
         return inputs
 
@@ -145,6 +148,13 @@ class _SubgraphReader:
             expect(index not in self.values, f"tensor {index} is written twice")
             fits = value.dtype is declared.dtype and same_shape(value.shape, declared.shape)
             expect(fits, f"{builtin} gives {value.type}, and the file says {declared}")
+            if self.g.from_samsung and any(
+                is_static(a) and not is_static(b) for a, b in zip(value.shape, declared.shape)
+            ):
+                raise FileFormatError(
+                    f"{self.name} has a {builtin} that fixes a dimension which the file calls dynamic. "
+                    "Export the PyTorch model with tt-export instead."
+                )
             self.values[index] = value = self.as_sizes(value)
             if self.notes and value.node is not None and value.origin is None:
                 value.origin = origin_from_name(_text(self.table.tensors[index].name))

@@ -44,8 +44,10 @@ def _is_small(value: Value) -> bool:
 class SizeBuilder(Builder):
     """The reader's Builder. It follows the small integer tensors whose contents are known without running."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, from_samsung: bool) -> None:
         super().__init__()
+        self.from_samsung = from_samsung
+        """Samsung TICO wrote the file, and so may have put a 1 where an operand needs a dynamic size."""
         self.declared: list[Type] = []
         """What the file says of the results of the operator that is being decoded."""
         self._known: dict[Value, np.ndarray] = {}

@@ -49,7 +49,7 @@ def _factors(x: Value, scales: Sequence[Any]) -> list[float | None]:
 
 def _follow_from_sizes(g: Converting, x: Value, factors: Sequence[float | None]) -> bool:
     """Whether the factors say no more than the old and new sizes do, which is all that Circle's builtins get."""
-    ratios = [factor and float(factor).as_integer_ratio() for factor in factors]
+    ratios = [float(factor).as_integer_ratio() if factor else None for factor in factors]
     sides = zip(x.shape[2:], g.result.shape[2:], ratios)
     return all(not ratio or old * ratio[0] == new * ratio[1] for old, new, ratio in sides)
 
