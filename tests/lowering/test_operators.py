@@ -121,6 +121,7 @@ CASES = {
     "float extremes": (extremes, floats(3, 5, 40, scale=1)),
     "integer extremes": (extremes, BIG + places(3, 3, 5, 7)),
     "argmax of a long row": (lambda a: a.argmax(), floats(70000)),
+    "argmax of many rows": (lambda a: a.argmax(0), floats(3, 600)),
     "top k": (
         lambda a: (a.topk(3), a.topk(2, 0, largest=False)),
         torch.randperm(120, generator=_generator).view(3, 40) / 2,

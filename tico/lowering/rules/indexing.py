@@ -62,6 +62,9 @@ def gather_in_rows(tt: Lowerer, x: Value, indices: Value, *, axis: int, batch_di
 def gather_in_batches(g: Builder, x: Value, indices: Value, *, axis: int, batch_dims: int) -> Value:
     require(batch_dims, "there are no batches")
     batch, (outer, size, inner) = math.prod(x.static_shape[:batch_dims]), around(x, axis)
+    if outer == batch and inner > 1:  # whole rows, so one table serves
+        firsts = g.unsqueeze(g.mul(g.iota(batch, indices.dtype), size), 1)
+        return g.gather(g.reshape(x, (batch * size, inner)), g.add(g.reshape(indices, (batch, -1)), firsts), 0)
     places = g.reshape(indices, (batch, 1, -1, 1))
     places = g.broadcast_to(places, (batch, outer // batch, places.shape[2], inner))
     return g.op(ops.GATHER_ELEMENTS, g.reshape(x, (batch, -1, size, inner)), places, axis=2)

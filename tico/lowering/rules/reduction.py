@@ -19,7 +19,8 @@ REDUCTIONS = {
     ops.REDUCE_ANY: "max",
     ops.REDUCE_ALL: "min",
 }
-_LONGEST_ARGMAX = 1 << 16  # ttnn.argmax holds whole rows in L1
+# ttnn.argmax holds a row in L1, and each core's result for every row.
+_LONGEST_ARGMAX, _MOST_ARGMAX_ROWS = 1 << 16, 1 << 9
 _MOST_PAIRS = 1 << 24
 
 
@@ -57,9 +58,9 @@ def cumsum(tt: Lowerer, x: Value, *, axis: int) -> DeviceTensor:
 
 @lowers(ops.ARG_MAX, layout=ROW_MAJOR)
 def arg_max(tt: Lowerer, x: Value, *, axis: int, dtype: DType) -> DeviceTensor:
-    size = x.static_shape[axis]
-    require(size <= _LONGEST_ARGMAX, "a row does not fit in L1")
-    return tt.argmax(tt.rows(tt.g.move_axis(x, axis, -1), shape=(tt.result.numel, size)), -1)
+    rows, size = int(tt.result.numel), x.static_shape[axis]
+    require(size <= _LONGEST_ARGMAX and rows <= _MOST_ARGMAX_ROWS, "ttnn.argmax would not fit in L1")
+    return tt.argmax(tt.rows(tt.g.move_axis(x, axis, -1), shape=(rows, size)), -1)
 
 
 @composes(ops.ARG_MAX)
