@@ -3,7 +3,6 @@
 import argparse
 import gc
 import json
-import math
 import sys
 from collections import Counter
 from dataclasses import asdict
@@ -13,7 +12,7 @@ from pathlib import Path
 import torch
 
 from tests.conformance.page import page
-from tests.conformance.run import PATIENCE, Outcome, run_entry
+from tests.conformance.run import Outcome, run_entry
 from tests.conformance.samples import entries
 
 ROOT = Path(__file__).parents[2]
@@ -36,7 +35,7 @@ def _earlier(path):
 def main():
     options = _options()
     torch.set_num_threads(1)
-    names = [name for name in entries() if any(fnmatchcase(name, pattern) for pattern in options.names)]
+    names = list({name: None for pattern in options.names for name in entries() if fnmatchcase(name, pattern)})
     if not names:
         print(f"No OpInfo entry matches {' '.join(options.names)}.", file=sys.stderr)
         return 2
@@ -46,7 +45,7 @@ def main():
     for name in names:
         if name in outcomes and not outcomes[name].faults:
             continue
-        outcomes[name] = outcome = run_entry(entries()[name], math.inf if options.every_sample else PATIENCE)
+        outcomes[name] = outcome = run_entry(entries()[name], options.every_sample)
         with options.results.open("a") as file:
             print(json.dumps(asdict(outcome)), file=file)
         details = [*outcome.faults, *outcome.refusals][:1]

@@ -1,14 +1,20 @@
 """One OpInfo entry: export its samples, write the file, and run that in every way."""
 
 import importlib.util
+import random
 import re
 import tempfile
 import time
 import warnings
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import torch
+import torch._export.utils
+import torch.fx.config
 
 import tico
 from tests.conformance.compare import difference, differences
@@ -16,10 +22,12 @@ from tests.conformance.samples import DTYPES, Calls, calls_of
 from tests.litert import LiteRtRefused, run_on_litert
 from tico.circle_model import open_model
 
+NO_CONVERTER = "it has no converter"
 CHUNK = 64
-PATIENCE = 2
-"""After this many refused samples of one dtype the entry cannot pass, and the rest are left untried."""
+PATIENCE = 8
+"""After this many refused samples, the rest of an entry are left untried. Sooner, if none has passed."""
 HAS_LITERT = importlib.util.find_spec("ai_edge_litert") is not None
+_list_operators_once = cache(getattr(torch._export.utils, "_materialize_cpp_cia_ops", lambda: None))
 
 
 @dataclass
@@ -51,6 +59,11 @@ def _reason(error):
     lines = str(error).splitlines()
     line = lines[1] if lines[0].startswith("The model cannot be exported") else lines[0]
     return re.sub(r" \(\d+ times\)|torch.export cannot capture Calls: ", "", line).strip()[:200]
+
+
+def _all_lack_a_converter(error, count):
+    found = re.match(rf".*\n.*{NO_CONVERTER} \((\d+) times", str(error))
+    return found is not None and int(found[1]) >= count
 
 
 def _note(notes, text):
@@ -94,7 +107,7 @@ def _exports(outcome, calls, path):
         try:
             model = tico.convert(module, tuple(module.inputs()))
         except tico.TicoError as error:
-            if len(calls) == 1:
+            if len(calls) == 1 or _all_lack_a_converter(error, len(calls)):
                 _note(outcome.refusals, _reason(error))
             return False
         _judge(outcome, module, model, path)
@@ -105,31 +118,53 @@ def _exports(outcome, calls, path):
     return True
 
 
-def _run_calls(outcome, calls, path, patience):
+def _hopeless(outcome, refused):
+    if outcome.passed or outcome.faults:
+        return refused >= PATIENCE
+    return refused >= 2 or any(NO_CONVERTER in reason for reason in outcome.refusals)
+
+
+def _run_calls(outcome, calls, path, every_sample):
     """A refused group is halved until the refused samples stand alone."""
-    pending = [calls[first : first + CHUNK] for first in range(0, len(calls), CHUNK)]
-    refused = 0
-    while pending and refused < patience:
+    pending, refused = [calls[first : first + CHUNK] for first in range(0, len(calls), CHUNK)], 0
+    if len(calls) > CHUNK:  # so that an entry which is refused outright costs little
+        pending = [
+            *(group for group in (pending[0][1:], *pending[1:-1], pending[-1][:-1]) if group),
+            calls[:1],
+            calls[-1:],
+        ]
+    while pending and (every_sample or not _hopeless(outcome, refused)):
         group = pending.pop()
         if _exports(outcome, group, path):
             continue
         if len(group) == 1:
             refused += 1
         elif outcome.passed or outcome.faults:
-            pending += [group[: len(group) // 2], group[len(group) // 2 :]]
+            pending += [group[len(group) // 2 :], group[: len(group) // 2]]
         else:  # most likely all are refused, which single ones show sooner
-            pending += [part for part in (group[1:-1], group[:1], group[-1:]) if part]
-    outcome.untried += sum(map(len, pending))
+            pending += [part for part in (group[1:-1], group[-1:], group[:1]) if part]
+    outcome.untried = sum(map(len, pending))
 
 
-def run_entry(entry, patience=PATIENCE):
+def run_entry(entry, every_sample=False, most=None):
+    """With `most`, only a seeded choice of that many samples."""
     outcome, started = Outcome(entry.full_name), time.process_time()
-    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(), _quicker_torch():
         warnings.simplefilter("ignore")
-        path = Path(folder) / "calls.circle"
-        for dtype in (dtype for dtype in DTYPES if dtype in entry.supported_dtypes("cpu")):
-            calls = calls_of(entry, dtype)
-            outcome.samples += len(calls)
-            _run_calls(outcome, calls, path, patience)
+        calls = [call for dtype in DTYPES if dtype in entry.supported_dtypes("cpu") for call in calls_of(entry, dtype)]
+        if most and len(calls) > most:
+            calls = random.Random(0).sample(calls, most)
+        outcome.samples = len(calls)
+        _run_calls(outcome, calls, Path(folder) / "calls.circle", every_sample)
     outcome.seconds = round(time.process_time() - started, 2)
     return outcome
+
+
+@contextmanager
+def _quicker_torch():
+    """Recording source lines and listing torch's operators again take a third of the time, and change no value."""
+    with (
+        mock.patch.object(torch.fx.config, "do_not_emit_stack_traces", True, create=True),
+        mock.patch.object(torch._export.utils, "_materialize_cpp_cia_ops", _list_operators_once, create=True),
+    ):
+        yield

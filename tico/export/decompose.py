@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-import tico.export.converters  # noqa: F401 (they register themselves)
+import tico.export.converters
+import tico.export.decompositions  # noqa: F401 (they register themselves)
 from tico.export.capture import explain, quiet_torch
 from tico.export.registry import CONVERTERS, DECOMPOSITIONS
 from tico.passes._editing import is_functional, writes_in_place
