@@ -11,6 +11,7 @@ from tico_cli.common import CHECK_FAILED, error_bound_options, fail, guarded, pa
 @click.argument("model")
 @click.option("-o", "--output", required=True, metavar="FILE", help="A .circle file, or a .tflite for LiteRT.")
 @subject_options
+@click.option("--dynamic", multiple=True, metavar="NAME:DIMS", help="Let dimensions vary, as input_ids:0,1.")
 @click.option("--verify/--no-verify", default=True, help="Compare the written file with PyTorch, on cpu.")
 @click.option("--golden", metavar="FILE", help="Also save the inputs and PyTorch's outputs, for `verify`.")
 @error_bound_options
@@ -37,6 +38,7 @@ def export(
     inputs: tuple[str, ...],
     weights: str | None,
     dtype: str | None,
+    dynamic: tuple[str, ...],
     verify: bool,
     golden: str | None,
     max_error: float | None,
@@ -56,6 +58,7 @@ def export(
     from tico.jobs.describe import size_text
     from tico.jobs.export import Mismatch, exported, save, source_files
     from tico.jobs.precision import store_precision
+    from tico.loading.dynamic import make_dynamic
     from tico.loading.subject import load_subject
     from tico.terminal import progress
     from tico.verification.compare import Tolerance
@@ -67,6 +70,7 @@ def export(
     try:
         with progress(f"Loading {model}"):
             subject = load_subject(model, inputs, weights, dtype)
+            make_dynamic(subject, dynamic)
             converted = exported(subject, disable, trace_passes)
             stored = store_precision(converted, subject, precision, calibration, min_pcc)
             report = save(converted, subject, output, verify, golden, tolerance)

@@ -155,3 +155,11 @@ def test_a_checkpoint_keeps_its_dtype(tt_export):
     ZOO["smollm2"].tiny()[0].bfloat16().save_pretrained("folder")
     tt_export("folder", "-o", "m.circle")
     assert str(open_model("m.circle").main.graph.outputs[0].dtype) == "bfloat16"
+
+
+def test_dynamic_dimensions(tt_export):
+    command = (write(NET), "--input", "x=1x5x4", "-o", "m.circle", "--dynamic")
+    tt_export(*command, "x:0,-2")
+    assert input_types() == ["float32[s0, s1, 4]"]
+    assert "below 3" in tt_export(*command, "x:3", status=2).stderr
+    assert "specialized" in tt_export(*command, "x:2", status=2).stderr

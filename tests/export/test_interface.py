@@ -196,14 +196,3 @@ def test_a_pt2_converts(tmp_path):
 
 def test_strict_capture():
     assert_exports(nn.Linear(3, 2), torch.randn(3), strict=True)
-
-
-def test_dynamic_dimensions_are_never_baked_in(tmp_path):
-    module = Function(lambda m, x: (m.layer(x[:, 1:]).flatten(1).softmax(-1), x.shape[1] * 2), layer=nn.Linear(4, 2))
-    batch, length = torch.export.Dim("batch", max=8), torch.export.Dim("length", min=3, max=64)
-    model = tico.convert(module, (torch.randn(2, 5, 4),), dynamic_shapes={"args": ({0: batch, 1: length},)})
-    model = reloaded(model, tmp_path)
-    for x in (torch.randn(1, 3, 4), torch.randn(7, 33, 4)):
-        torch.testing.assert_close(model(x), module(x))
-    with pytest.raises(tico.InputError, match="1 to 8"):
-        model(torch.randn(9, 5, 4))

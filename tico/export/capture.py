@@ -90,6 +90,8 @@ def capture(
         warnings.warn(message, TicoWarning, stacklevel=3)
     examples = (tuple(args) if isinstance(args, tuple | list) else (args,), dict(kwargs or {}))
     _register_dataclasses(examples)
+    if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # it knows tensors by identity, and we copy them
+        dynamic_shapes = dynamic_shapes.dynamic_shapes(module, *examples)
     hook = None if strict else module.register_forward_hook(lambda _, __, result: _register_dataclasses(result))
     try:
         with quiet_torch(), exact_lines(), torch.no_grad():

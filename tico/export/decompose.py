@@ -10,6 +10,7 @@ from torch.export import ExportedProgram
 import tico.export.converters
 import tico.export.decompositions  # noqa: F401 (they register themselves)
 from tico.export.capture import explain, quiet_torch
+from tico.export.conditions import restore_guards
 from tico.export.registry import CONVERTERS, DECOMPOSITIONS
 from tico.passes._editing import is_functional, writes_in_place
 
@@ -44,6 +45,8 @@ def _is_ready(program: ExportedProgram) -> bool:
 
 def decomposed(program: ExportedProgram, *, ours: bool) -> ExportedProgram:
     """A program that passes may change. One that is `ours` and needs nothing is spared the second trace."""
+    if not ours:
+        restore_guards(program)
     if not (ours and _is_ready(program)):
         try:
             with quiet_torch():

@@ -11,6 +11,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from tico.errors import ExportError
+from tico.export.conditions import conditions_of
 from tico.export.registry import CONVERTERS, Converting, Unsupported, require
 from tico.export.signature import constant, parameters_of, tensor_names, to_tree
 from tico.export.sources import source_of
@@ -230,7 +231,7 @@ class _Importer:
         places = {list(self.inputs).index(name): len(outputs) + i for i, name in enumerate(written)}
         state = {name: (before, after[name]) for name, before in self.state.items()}
         graph = Graph(inputs, self.g.nodes, [*outputs, *written.values()], state)
-        return Entry(graph, parameters, result, names, places)
+        return Entry(graph, parameters, result, names, places, conditions_of(self.program, self.symbols))
 
     def assigned(self, old: Value, new: Value) -> Value:
         """As `old.copy_(new)` leaves it."""

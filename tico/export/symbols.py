@@ -32,6 +32,15 @@ _FUNCTIONS: dict[str, Callable[..., Dim]] = {
 }
 
 
+def _truncated(numerator: Dim, denominator: Dim) -> Dim:
+    require(denominator == 1 or surely_at_most(0, numerator), "a dynamic size is rounded that may be negative")
+    return numerator // denominator
+
+
+_ROUNDINGS = {"FloorToInt": floordiv, "CeilToInt": ceildiv, "TruncToInt": _truncated}
+_LARGEST_DENOMINATOR = 1 << 16
+
+
 class Symbols:
     def __init__(self, program: ExportedProgram) -> None:
         self._ranges = program.range_constraints
@@ -59,17 +68,25 @@ class Symbols:
             return self._known[expr]
         if expr.free_symbols - self._known.keys():
             raise Unsupported(DATA_DEPENDENT)
-        if type(expr).__name__ in ("TruncToInt", "FloorToInt") and (scaled := self._scaled(expr.args[0])) is not None:
-            return scaled
+        if type(expr).__name__ in _ROUNDINGS:
+            return _ROUNDINGS[type(expr).__name__](*self._fraction(expr.args[0], outermost=True))
         if type(expr).__name__ not in _FUNCTIONS:
             raise Unsupported(f"the dynamic size {expr} is not integer arithmetic")
         return _FUNCTIONS[type(expr).__name__](*map(self.expression, expr.args))
 
-    def _scaled(self, expr: Any) -> Dim | None:
-        """`int(size * factor)`, as resizing computes it, where the product is exact in a double."""
-        factor, rest = expr.as_coeff_Mul()
-        numerator, denominator = float(factor).as_integer_ratio()
-        if type(rest).__name__ != "ToFloat" or not 0 < numerator < 2**22:
-            return None
-        size = self.expression(rest.args[0])
-        return size * numerator // denominator if denominator == 1 or surely_at_most(0, size) else None
+    def knows(self, expr: Any) -> bool:
+        return expr.free_symbols <= self._known.keys()
+
+    def _fraction(self, expr: Any, *, outermost: bool = False) -> tuple[Dim, Dim]:
+        """A float as numerator and denominator, where floats compute it so that it rounds to the same integer."""
+        kind = type(expr).__name__
+        if kind == "ToFloat":
+            return self.expression(expr.args[0]), 1
+        if kind == "IntTrueDiv" and outermost:
+            return self.expression(expr.args[0]), self.expression(expr.args[1])
+        if kind == "Mul":
+            numerators, denominators = zip(*map(self._fraction, expr.args))
+            return product(numerators), product(denominators)
+        if expr.is_Number and float(expr).as_integer_ratio()[1] <= _LARGEST_DENOMINATOR:
+            return float(expr).as_integer_ratio()
+        raise Unsupported(f"a dynamic size is computed from {expr}, which integers cannot reproduce")

@@ -30,7 +30,8 @@ def exported(subject: Subject, disable: Collection[str] = (), trace_passes: bool
     with redirect_stdout(sys.stderr):  # what the model prints is not our result
         if subject.program is not None:
             return convert_from_exported_program(subject.program, disable=disable, trace_passes=trace_passes)
-        return convert(subject.module, subject.args, subject.kwargs, disable=disable, trace_passes=trace_passes)
+        examples = subject.args, subject.kwargs, subject.dynamic_shapes
+        return convert(subject.module, *examples, disable=disable, trace_passes=trace_passes)
 
 
 def source_files(model: str, weights: str | None) -> list[str | None]:

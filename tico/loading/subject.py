@@ -25,6 +25,7 @@ class Subject:
     kwargs: dict[str, Any]
     program: ExportedProgram | None = None
     """Only from a .pt2, whose examples may be missing."""
+    dynamic_shapes: Any = None
 
     @property
     def can_run(self) -> bool:

@@ -68,7 +68,11 @@ def sizes_of(entry: Entry, tensors: Sequence[Tensor]) -> dict[str, int]:
                 raise InputError(f"{wrong}: it was exported for {symbol} of {reach}.")
     for condition in entry.conditions:
         if substitute(condition, sizes) < 0:
-            raise InputError(f"The model was exported for sizes with {condition} >= 0, and these are {sizes}.")
+            inputs = ", ".join(f"{value.name}: {value.type}" for value in entry.graph.inputs)
+            raise InputError(
+                f"The model was exported for {inputs} where {condition} >= 0, and these inputs have "
+                f"{', '.join(f'{name} = {size}' for name, size in sizes.items())}. Use such sizes, or export again."
+            )
     return sizes
 
 

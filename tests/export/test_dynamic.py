@@ -1,0 +1,143 @@
+"""A model that is exported once runs at other sizes, or refuses them."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.export import Dim
+from torch.utils._pytree import tree_leaves
+
+import tico
+from tests.litert import run_on_litert
+from tests.support import ROOT, Function
+from tests.zoo import ZOO
+from tico.circle_model import open_model
+from tico.loading.dynamic import make_dynamic
+from tico.loading.subject import Subject, load_subject
+
+
+def exported(function, example, path, dims=(0, 1)):
+    module = function if isinstance(function, nn.Module) else Function(function)
+    tico.convert(module, (example,), dynamic_shapes={"args": (dict.fromkeys(dims, Dim.DYNAMIC),)}).save(path)
+    return module, tico.CircleModel.load(path)
+
+
+CASES = {
+    "slices": lambda x: (x[:, 1:], x[-1], x[:, ::2], x[:, :-1].flatten()),
+    "sizes as numbers": lambda x: (x / x.shape[1] + torch.arange(x.shape[1])[:, None], x.new_ones(2 * x.shape[0])),
+    "movement": lambda x: (torch.cat([x, x.flip(1)], 1).mT, x.repeat(2, 1, 1), F.pad(x, (0, 0, 1, 2))),
+    "reductions": lambda x: (x.mean(1), x.var(1), x.softmax(1), x.cumsum(1), x.argmax(1)),
+    "attention": lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True),
+    "halves": lambda x: x[:, : int(x.shape[1] / 2)] * 2,
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_examples_size_is_not_baked_in(name, tmp_path):
+    module, model = exported(CASES[name], torch.randn(2, 9, 4), path := tmp_path / "m.circle")
+    for x in (torch.randn(1, 6, 4), torch.randn(5, 33, 4)):
+        torch.testing.assert_close(model(x), module(x))
+        torch.testing.assert_close(tico.CircleModel(open_model(path, fold=False))(x), module(x))
+        torch.testing.assert_close(run_on_litert(path, [x]), tree_leaves(module(x)))
+
+
+def test_ranges_and_equalities_are_checked():
+    batch, half = Dim("batch", max=8), Dim("half", min=3, max=20)
+    module, shapes = Function(lambda a, b: (a.sum(1) + b, a.shape[1] + 1)), ({0: batch, 1: 2 * half}, {0: batch})
+    model = tico.convert(module, (torch.randn(3, 8), torch.randn(3)), dynamic_shapes={"args": shapes})
+    torch.testing.assert_close(model(a := torch.randn(8, 12), b := torch.randn(8)), module(a, b))
+    for rows, columns, length, complaint in ((9, 8, 9, "1 to 8"), (3, 8, 4, "s0 = 3"), (3, 9, 3, r"2\*s1")):
+        with pytest.raises(tico.InputError, match=complaint):
+            model(torch.randn(rows, columns), torch.randn(length))
+
+
+@pytest.mark.parametrize("through_pt2", [False, True])
+def test_sizes_that_would_take_another_branch_are_refused(through_pt2, tmp_path):
+    module = Function(lambda x: x * 2 if x.shape[0] % 3 == 0 and x.shape[0] > x.shape[1] else -x)
+    _, model = exported(module, example := torch.randn(6, 4), tmp_path / "m.circle")
+    if through_pt2:
+        shapes = {"args": ({0: Dim.DYNAMIC, 1: Dim.DYNAMIC},)}
+        torch.export.save(torch.export.export(module, (example,), dynamic_shapes=shapes), tmp_path / "m.pt2")
+        model = tico.convert_from_pt2(tmp_path / "m.pt2")
+    torch.testing.assert_close(model(x := torch.randn(9, 2)), module(x))
+    for shape in ((7, 2), (6, 6)):
+        with pytest.raises(tico.InputError, match="was exported for"):
+            model(torch.randn(shape))
+
+
+def test_a_size_that_squeeze_would_drop_is_refused(tmp_path):
+    _, model = exported(lambda x: x.squeeze() + 1, torch.randn(3, 1, 4), tmp_path / "m.circle", dims=[0])
+    assert model(torch.randn(2, 1, 4)).shape == (2, 4)
+    with pytest.raises(tico.InputError, match="was exported for"):
+        model(torch.randn(1, 1, 4))
+
+
+def tokens(batch, length, vocabulary):
+    mask = torch.arange(length) < torch.randint(length // 2, length + 1, (batch, 1))
+    return {"input_ids": torch.randint(vocabulary, (batch, length)), "attention_mask": mask.long()}
+
+
+def zoo(name, size):
+    return Subject(*getattr(ZOO[name], size)())
+
+
+def images(name, *shapes):
+    return [{name: torch.randn(shape)} for shape in shapes]
+
+
+MODELS = {
+    "tiny-minilm": lambda: (zoo("minilm", "tiny"), "input_ids:0,1", [tokens(1, 5, 99), tokens(3, 33, 99)]),
+    "tiny-gpt2": lambda: (zoo("gpt2", "tiny"), "input_ids:0,1", [tokens(1, 5, 99), tokens(3, 33, 99)]),
+    "unet": lambda: (
+        load_subject(str(ROOT / "samples/unet.py")),
+        "image:2,3",
+        images("image", (1, 3, 16, 24), (1, 3, 72, 40)),
+    ),
+    "minilm": lambda: (
+        zoo("minilm", "real"),
+        "input_ids:0,1",
+        [tokens(batch, length, 30000) for batch in (1, 3, 8) for length in (5, 33, 128)],
+    ),
+    "resnet50": lambda: (
+        zoo("resnet50", "real"),
+        "pixel_values:0",
+        images("pixel_values", *[(batch, 3, 224, 224) for batch in (1, 3, 8)]),
+    ),
+}
+REAL = [pytest.param(name, marks=[pytest.mark.slow, pytest.mark.hub]) for name in ("minilm", "resnet50")]
+
+
+@pytest.fixture(scope="module", params=["tiny-minilm", "tiny-gpt2", "unet", *REAL])
+def dynamic(request, tmp_path_factory):
+    torch.manual_seed(0)
+    subject, dimensions, calls = MODELS[request.param]()
+    make_dynamic(subject, [dimensions])
+    path = tmp_path_factory.mktemp("dynamic") / "m.circle"
+    tico.convert(subject.module, subject.args, subject.kwargs, subject.dynamic_shapes).save(path)
+    with torch.no_grad():
+        return path, [(kwargs, tree_leaves(subject.module(**kwargs))) for kwargs in calls]
+
+
+def test_a_model_on_cpu_and_litert(dynamic):
+    path, calls = dynamic
+    with tico.load(path, "cpu") as session:
+        for kwargs, expected in calls:
+            for outputs in (tree_leaves(session(**kwargs)), run_on_litert(path, list(kwargs.values()), xnnpack=True)):
+                for actual, wanted in zip(outputs, expected, strict=True):
+                    torch.testing.assert_close(actual, wanted, rtol=0, atol=1e-4 * float(wanted.abs().max()))
+
+
+def test_a_model_on_the_emulator(dynamic):
+    path, calls = dynamic
+    with tico.load(path, "emulator", fallback=False) as session:
+        for kwargs, expected in calls:
+            for actual, wanted in zip(tree_leaves(session(**kwargs)), expected, strict=True):
+                assert actual.shape == wanted.shape and (actual - wanted).norm() < 0.05 * wanted.norm()
+
+
+@pytest.mark.ttnn
+def test_a_model_on_the_mock(dynamic):
+    path, calls = dynamic
+    with tico.load(path, "mock", fallback=False) as session:
+        for kwargs, expected in calls:
+            assert [x.shape for x in tree_leaves(session(**kwargs))] == [x.shape for x in expected]
