@@ -35,7 +35,7 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_the_examples_size_is_not_baked_in(name, tmp_path):
     module, model = exported(CASES[name], torch.randn(2, 9, 4), path := tmp_path / "m.circle")
-    for x in (torch.randn(1, 6, 4), torch.randn(5, 33, 4)):
+    for x in (torch.randn(1, 8, 4), torch.randn(5, 33, 4)):
         torch.testing.assert_close(model(x), module(x))
         torch.testing.assert_close(tico.CircleModel(open_model(path, fold=False))(x), module(x))
         torch.testing.assert_close(run_on_litert(path, [x]), tree_leaves(module(x)))
