@@ -20,7 +20,7 @@ from tico.passes._manager import run_passes
 from tico.rewrites import simplify
 from tico.terminal import doing
 from tico.verification.compare import Tolerance, compare
-from tico.verification.layers import compare_layers, first_wrong, walker
+from tico.verification.layers import compare_layers, first_wrong
 from tico.verification.reference import Tensors, run_program
 from tico.verification.report import Divergence, Layer
 from tico.verification.trial import Trial, written
@@ -108,21 +108,19 @@ class Export:
     captured: ExportedProgram
     passes: Sequence[PassBase] | None
     trial: Trial
-    call: int
-    """Which call to look into: 1 if only the second goes wrong."""
 
     @cached_property
     def program(self) -> ExportedProgram:
         return decomposed(self.captured, ours=True)
 
     @cached_property
-    def reference(self) -> tuple[bool, Tensors]:
-        """Whether the program gives the module's results before any pass, and its tensors."""
+    def reference(self) -> tuple[bool, list[Tensors]]:
+        """Whether the program gives the module's results before any pass, and its tensors in each call."""
         return self._run()
 
-    def _run(self) -> tuple[bool, Tensors]:
+    def _run(self) -> tuple[bool, list[Tensors]]:
         runs = run_program(self.program, self.trial.expected.inputs, len(self.trial.expected.calls))
-        return self.trial.accepts(outputs for outputs, _ in runs), runs[self.call][1]
+        return self.trial.accepts(outputs for outputs, _ in runs), [tensors for _, tensors in runs]
 
     def _differs(self, actual: object, expected: object) -> bool:
         both = isinstance(actual, Tensor) and isinstance(expected, Tensor)
@@ -145,6 +143,15 @@ class Export:
         )
         return _blamed(located(None), "capture", "", why)
 
+    def _first_changed(self, after: Sequence[Tensors], before: Sequence[Tensors]) -> Divergence | None:
+        for actual, expected in zip(after, before):
+            for node in self.program.graph.nodes:
+                if node.op == "call_function" and self._differs(actual.get(node.name), expected.get(node.name)):
+                    # A call that the pass made has no counterpart, so its error shows in the next that has one.
+                    made = (x for x in node.all_input_nodes if x.name not in expected and "stack_trace" in x.meta)
+                    return _at(next(made, node))
+        return None
+
     def _blame_passes(self, place: Divergence) -> Divergence | None:
         """Runs the passes on the program, one more each time."""
         expected = self.reference[1]
@@ -155,19 +162,14 @@ class Export:
             is_right, tensors = self._run()
             if is_right:
                 continue
-            calls = (node for node in self.program.graph.nodes if node.op == "call_function")
-            wrong = next((n for n in calls if self._differs(tensors.get(n.name), expected.get(n.name))), None)
-            if wrong is not None:
-                # A call that the pass made has no counterpart, so its error shows in the next that has one.
-                made = (x for x in wrong.all_input_nodes if x.name not in expected and "stack_trace" in x.meta)
-                place = _at(next(made, wrong))
+            place = self._first_changed(tensors, expected) or place
             return _blamed(place, "pass", newest.name, f"the pass {newest.name}: the program is right before it")
         return None
 
     def _first_wrong(self, model: Model) -> Divergence:
         with self.trial.opened(model) as session:
-            walk = walker(session, self.trial.expected.inputs, self.call)
-            return located(first_wrong(compare_layers(walk, self.reference[1], self.trial.tolerance)))
+            layers = compare_layers(session, self.trial.expected.inputs, self.reference[1], self.trial.tolerance)
+        return located(first_wrong(layers))
 
     def blame(self, file: Model, place: Divergence) -> Divergence:
         """`file` is wrong on cpu, first at `place`. The program is used up."""

@@ -17,7 +17,7 @@ from tico.terminal import doing
 from tico.verification.blame import Export, blame_device, located
 from tico.verification.compare import Tolerance
 from tico.verification.expected import Examples, Expected, StructureDiffers, load_golden, rounding_noise, run_module
-from tico.verification.layers import compare_layers, first_wrong, walk_graph, walker
+from tico.verification.layers import compare_layers, first_wrong, walk_graph
 from tico.verification.reference import Tensors, recapture, record
 from tico.verification.report import Report
 from tico.verification.trial import Trial, tolerance_name, written
@@ -108,26 +108,25 @@ class Verification:
 
     def _diagnose(self, report: Report, trial: Trial, session: Session, blame: bool) -> None:
         doing("Comparing the layers")
-        inputs, count = trial.expected.inputs, len(trial.names)
+        inputs = trial.expected.inputs
         on_cpu = session.device == "cpu"
         file = self.model if on_cpu else self._read(fold=False)
         cpu = trial if on_cpu else replace(trial, grade=tolerance_name(file, []), options={"device": "cpu"})
         # A file that is slightly off on cpu is not to blame for what a device makes of it.
         file_is_right = report.passed or (not on_cpu and trial.on(device="cpu").passes(file))
-        call = int(not report.passed and all(output.passed for output in report.outputs[:count]))
 
         export = None
         if self.module is not None:
-            export = Export(recapture(self.module, file.main, self.examples), self.passes, cpu, call)
+            export = Export(recapture(self.module, file.main, self.examples), self.passes, cpu)
             tensors = export.reference[1]
         elif file_is_right and not on_cpu:
-            tensors = self._cpu_tensors(inputs, call)
+            tensors = [self._cpu_tensors(inputs, call) for call in range(len(trial.expected.calls))]
             report.notes.append("Without the model's source, the layers are compared with the file's own run on cpu.")
         else:
             report.notes.append("Layers on cpu need the model's source: --against." if report else _NEEDS_SOURCE)
             return
 
-        report.layers = compare_layers(walker(session, inputs, call), tensors, trial.tolerance)
+        report.layers = compare_layers(session, inputs, tensors, trial.tolerance)
         if report.passed:
             return
         report.divergence = place = located(first_wrong(report.layers))

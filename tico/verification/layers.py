@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from math import isnan
 from typing import Any
 
 from torch import Tensor
@@ -46,7 +47,7 @@ def walk_graph(
         state |= {name: held[value] for name, value in graph.state_after.items()}
 
 
-def walk_program(
+def _walk_program(
     session: Session, inputs: Sequence[Tensor], call: int, wanted: Callable[[Value], bool], visit: Visit
 ) -> None:
     """On a ttnn device."""
@@ -89,10 +90,10 @@ def walk_program(
             slots.clear()
 
 
-def walker(session: Session, inputs: Sequence[Tensor], call: int) -> Walk:
+def _walker(session: Session, inputs: Sequence[Tensor], call: int) -> Walk:
     if session.device == "cpu":
         return partial(walk_graph, session._model, inputs, call)
-    return partial(walk_program, session, inputs, call)
+    return partial(_walk_program, session, inputs, call)
 
 
 def _described(steps: Sequence[Step]) -> tuple[str, ...]:
@@ -101,8 +102,7 @@ def _described(steps: Sequence[Step]) -> tuple[str, ...]:
     return tuple(format_step(step, lambda tensor: f"<{format_type(tensor)}>") for step in computing or calls)
 
 
-def compare_layers(walk: Walk, tensors: Tensors, tolerance: Tolerance) -> list[Layer]:
-    """In the order in which they are computed."""
+def _layers(walk: Walk, tensors: Tensors, tolerance: Tolerance) -> list[Layer]:
     layers: list[Layer] = []
     isolated: list[Comparison] = []
 
@@ -126,6 +126,17 @@ def compare_layers(walk: Walk, tensors: Tensors, tolerance: Tolerance) -> list[L
     return [replace(layer, isolated=result) for layer, result in zip(layers, isolated, strict=True)]
 
 
+def compare_layers(
+    session: Session, inputs: Sequence[Tensor], calls: Sequence[Tensors], tolerance: Tolerance
+) -> list[Layer]:
+    """In the order in which they are computed, for the first of the calls in which one is off, or else the last."""
+    for call, tensors in enumerate(calls):
+        layers = _layers(_walker(session, inputs, call), tensors, tolerance)
+        if first_wrong(layers):
+            break
+    return layers
+
+
 def first_wrong(layers: Sequence[Layer]) -> Layer | None:
     """The first that is wrong by itself. Where errors only add up, the one that had added most when they showed."""
     if wrong := next((layer for layer in layers if layer.is_wrong), None):
@@ -133,6 +144,6 @@ def first_wrong(layers: Sequence[Layer]) -> Layer | None:
     end = next((place for place, layer in enumerate(layers) if not layer.accumulated.passed), None)
     if end is None:
         return None
-    if layers[end].accumulated.rel_l2 != layers[end].accumulated.rel_l2:  # a NaN starts where it shows
+    if isnan(layers[end].accumulated.rel_l2):  # a NaN starts where it shows
         return layers[end]
     return max(layers[: end + 1], key=lambda layer: layer.isolated.rel_l2)

@@ -28,8 +28,9 @@ def recapture(module: torch.nn.Module, entry: Entry, examples: Examples) -> Expo
     for tensor, value in zip(bind(entry, args, kwargs), entry.graph.inputs):
         if dynamic := {axis: Dim.AUTO for axis, dim in enumerate(value.shape) if not isinstance(dim, int)}:
             shapes[tensor] = dynamic
+    dynamic_shapes = shapes.dynamic_shapes(module, args, kwargs) if len(shapes) else None
     with redirect_stdout(sys.stderr):
-        return capture(module, args, kwargs, shapes if len(shapes) else None)[0]
+        return capture(module, args, kwargs, dynamic_shapes)[0]
 
 
 class _Recorder(fx.Interpreter):
