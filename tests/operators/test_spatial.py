@@ -108,7 +108,15 @@ def test_without_a_batch(family, path):
 
 
 @pytest.mark.parametrize(
-    "family", [convolutions, pools, adaptive_pools, norms, paddings, lambda count: resizes(count, [{"size": 5}])]
+    "family",
+    [
+        convolutions,
+        pools,
+        adaptive_pools,
+        norms,
+        paddings,
+        lambda count: resizes(count, [{"size": 5}, {"scale_factor": 0.5}]),
+    ],
 )
 def test_dynamic_batch_height_and_width(family, path):
     others = [(torch.randn(3, 4, 14, 19),), (torch.randn(1, 4, 17, 12),)]

@@ -51,7 +51,7 @@ def _follow_from_sizes(g: Converting, x: Value, factors: Sequence[float | None])
     """Whether the factors say no more than the old and new sizes do, which is all that Circle's builtins get."""
     ratios = [float(factor).as_integer_ratio() if factor else None for factor in factors]
     sides = zip(x.shape[2:], g.result.shape[2:], ratios)
-    return all(not ratio or old * ratio[0] == new * ratio[1] for old, new, ratio in sides)
+    return all(not ratio or ratio[1] == 1 or old * ratio[0] == new * ratio[1] for old, new, ratio in sides)
 
 
 def _builtin(g: Converting, op: Op, x: Value, **mode: bool) -> Value:
@@ -89,6 +89,15 @@ def _probed_pixels(g: Converting, x: Value) -> list[list[int]] | None:
     ]
 
 
+def _subsample(g: Converting, x: Value, factors: Sequence[float | None], centres: bool) -> Value:
+    """A factor of 1/2, 1/4 and so on picks the same pixels however PyTorch rounds, and at any size."""
+    for axis, factor in enumerate(factors, 2):
+        numerator, step = float(factor or 0).as_integer_ratio()
+        require(numerator == 1, "this fractional scale needs a fixed height and width")
+        x = g.narrow(x, axis, step // 2 if centres else 0, g.result.shape[axis], step)
+    return x
+
+
 @converts(*UPSAMPLES, *_overloads("upsample_nearest1d", "upsample_nearest3d"))
 @converts(*_overloads("_upsample_nearest_exact1d", "_upsample_nearest_exact3d"))
 def upsample_nearest(g: Converting, x: Value, size: Any, *scales: Any) -> Value:
@@ -96,7 +105,8 @@ def upsample_nearest(g: Converting, x: Value, size: Any, *scales: Any) -> Value:
     centres = "exact" in str(g.call.target)
     pixels = picked_pixels(g.call) if x.rank == 4 else _probed_pixels(g, x)
     if pixels is None:
-        require(_follow_from_sizes(g, x, _factors(x, scales)), "a fractional scale needs a fixed height and width")
+        if not _follow_from_sizes(g, x, _factors(x, scales)):
+            return _subsample(g, x, _factors(x, scales), centres)
     elif not x.dtype.is_float or any(
         picks != ops.nearest_pixels(int(old), len(picks), False, centres) for old, picks in zip(x.shape[2:], pixels)
     ):
