@@ -88,6 +88,12 @@ CASES = {
     "pads": (lambda a: (F.pad(a, (3, 0, 1, 2), value=-1.5), F.pad(a.exp(), (0, 2, 0, 1))), floats(2, 5, 6)),
     "pad at rank 6": (lambda a: F.pad(a, (1, 0) * 6), floats(*[2] * 6)),
     "integer pads": (lambda a: [F.pad(a, (1, 2), value=n) for n in (0, 7, -100, BIG)], ints(2, 5)),
+    "long rows": (
+        lambda a, b: (torch.cat([a, b], 1), a[:, 1::2], F.pad(a, (4, 8)), a.repeat(1, 2), b[:, :1].expand(1, 70000)),
+        ints(1, 70000),
+        ints(1, 20),
+    ),
+    "numbers beside rank 6": (lambda a: a.exp().flatten(0, 3).masked_fill(a.flatten(0, 3) > 0, 1), floats(*[2] * 6)),
     "mask pad": (lambda a: F.pad(a, (1, 2), value=True), mask(2, 5)),
     "mirror pads": (lambda a: [F.pad(a, (2, 1, 1, 3), mode) for mode in ("reflect", "replicate")], floats(1, 2, 5, 6)),
     "flips": (lambda a, i: (a.flip(0), a.flip(1, 2), i.flip(0)), floats(3, 4, 5), ints(7)),

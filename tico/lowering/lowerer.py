@@ -164,6 +164,8 @@ class Lowerer(Calls):
         shapes = [tensor.shape for x in whole for tensor in self.held(x)]
         if not all(x.shape[-1] == x.numel == full[-1] for x in parts):
             shapes = []
+        if len(whole) < len(operands):
+            shapes = [shape for shape in shapes if len(shape) <= 4]  # ttnn broadcasts no further
         shapes = [shape for shape in shapes if not parts or shape[-1:] == full[-1:]] + [full]
         best = min(shapes, key=lambda shape: sum(self._price(x, shape) for x in whole))
 

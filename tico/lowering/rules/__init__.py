@@ -22,6 +22,32 @@ A rule has the operator's own operands and attributes, after a `Lowerer`, and re
 - Rules release nothing and choose no destinations: the memory planner does.
 """
 
-from tico.lowering.rules import attention, conv, elementwise, indexing, matmul, movement, norm, pool, reduction, resize
+from tico.lowering.rules import (
+    attention,
+    collective,
+    conv,
+    elementwise,
+    indexing,
+    long_rows,
+    matmul,
+    movement,
+    norm,
+    pool,
+    reduction,
+    resize,
+)
 
-__all__ = ["attention", "conv", "elementwise", "indexing", "matmul", "movement", "norm", "pool", "reduction", "resize"]
+__all__ = [
+    "attention",
+    "collective",
+    "conv",
+    "elementwise",
+    "indexing",
+    "long_rows",
+    "matmul",
+    "movement",
+    "norm",
+    "pool",
+    "reduction",
+    "resize",
+]

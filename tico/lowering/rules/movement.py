@@ -11,6 +11,15 @@ from tico.lowering.program import DeviceTensor
 from tico.lowering.registry import composes, lowers
 from tico.lowering.rules.elementwise import number_for
 from tico.lowering.rules.integers import require_int32
+from tico.lowering.specs import BFLOAT16
+
+_LONGEST_ROW_BYTES = 256 << 10  # a call holds up to four rows in L1
+_TOO_LONG = "a row does not fit in L1"
+
+
+def has_long_rows(tt: Lowerer) -> bool:
+    itemsize = 2 if tt.format(tt.result) is BFLOAT16 else 4
+    return any(x.rank and x.static_shape[-1] * itemsize > _LONGEST_ROW_BYTES for x in (*tt.node.inputs, tt.result))
 
 
 @lowers(ops.RESHAPE, sharded=True)
@@ -28,12 +37,14 @@ def transpose(tt: Lowerer, x: Value, *, perm: Sizes) -> DeviceTensor | Value:
 @lowers(ops.CONCATENATION)
 def concatenation(tt: Lowerer, *parts: Value, axis: int) -> DeviceTensor:
     require_int32(*parts)
+    require(not has_long_rows(tt), _TOO_LONG)
     layout = tt.layout_of(next((x for x in parts if tt.held(x)), parts[0]))
     return tt.concat([tt.get(x, layout) for x in parts if x.numel != 0], axis)
 
 
 @lowers(ops.SLICE)
 def slice_(tt: Lowerer, x: Value, *, begin: Sizes, size: Sizes, step: Sizes) -> DeviceTensor:
+    require(max(step) == 1 or not has_long_rows(tt), _TOO_LONG)
     ends = [first + (count - 1) * stride + 1 for first, count, stride in zip(begin, size, step)]
     return tt.slice(x, list(begin), ends, list(step))
 
@@ -41,6 +52,7 @@ def slice_(tt: Lowerer, x: Value, *, begin: Sizes, size: Sizes, step: Sizes) -> 
 @lowers(ops.PAD)
 def pad(tt: Lowerer, x: Value, *, padding: tuple[Sizes, ...], value: float) -> DeviceTensor:
     require(not x.dtype.is_integer or 0 <= value <= 2**24, "ttnn.pad takes its value as a float")
+    require(not has_long_rows(tt), _TOO_LONG)
     in_front = any(before for before, _ in padding)
     return tt.pad(tt.rows(x) if in_front else x, list(padding), number_for(tt, value, x))
 
@@ -71,9 +83,13 @@ def reverse(g: Builder, x: Value, *, axis: int) -> Value:
 def broadcast_to(tt: Lowerer, x: Value, *, shape: Sizes) -> DeviceTensor | Value:
     if x.numel == tt.result.numel:
         return x
+    require(not has_long_rows(tt), _TOO_LONG)
     return tt.expand(tt.get(x, shape=(1,) * (len(shape) - x.rank) + x.static_shape), list(shape))
 
 
 @lowers(ops.TILE)
 def tile(tt: Lowerer, x: Value, *, multiples: Sizes) -> DeviceTensor | Value:
-    return x if x.numel == tt.result.numel else tt.repeat(x, list(multiples))
+    if x.numel == tt.result.numel:
+        return x
+    require(not has_long_rows(tt), _TOO_LONG)
+    return tt.repeat(x, list(multiples))
