@@ -14,18 +14,25 @@ if TYPE_CHECKING:
     from tico.calibration.search import choose_precision
     from tico.circle_model import CircleModel
     from tico.export.convert import convert, convert_from_exported_program, convert_from_pt2
+    from tico.export.methods import convert_methods
+    from tico.generation.export import convert_for_generation
+    from tico.generation.stream import Generation, generate
     from tico.runtime.session import Session, load
     from tico.verification.compare import Tolerance
     from tico.verification.golden import verify
 
 _HOMES = {
     "CircleModel": "tico.circle_model",
+    "Generation": "tico.generation.stream",
     "Session": "tico.runtime.session",
     "Tolerance": "tico.verification.compare",
     "choose_precision": "tico.calibration.search",
     "convert": "tico.export.convert",
+    "convert_for_generation": "tico.generation.export",
     "convert_from_exported_program": "tico.export.convert",
     "convert_from_pt2": "tico.export.convert",
+    "convert_methods": "tico.export.methods",
+    "generate": "tico.generation.stream",
     "load": "tico.runtime.session",
     "verify": "tico.verification.golden",
 }
@@ -35,6 +42,7 @@ __all__ = [
     "DeviceError",
     "ExportError",
     "FileFormatError",
+    "Generation",
     "InputError",
     "Session",
     "TicoError",
@@ -43,8 +51,11 @@ __all__ = [
     "__version__",
     "choose_precision",
     "convert",
+    "convert_for_generation",
     "convert_from_exported_program",
     "convert_from_pt2",
+    "convert_methods",
+    "generate",
     "load",
     "verify",
 ]

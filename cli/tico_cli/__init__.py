@@ -7,6 +7,7 @@ from tico_cli.check import check
 from tico_cli.doctor import doctor
 from tico_cli.emit import emit
 from tico_cli.export import export
+from tico_cli.generate import generate
 from tico_cli.inspect import inspect
 from tico_cli.mock import mock
 from tico_cli.ops import ops
@@ -26,7 +27,7 @@ class _ExportByDefault(click.Group):
 
 @click.group(
     cls=_ExportByDefault,
-    commands=[export, run, verify, check, inspect, repro, emit, mock, ops, doctor],
+    commands=[export, run, generate, verify, check, inspect, repro, emit, mock, ops, doctor],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="tt-export")

@@ -11,6 +11,14 @@ from tico_cli.common import CHECK_FAILED, error_bound_options, fail, guarded, pa
 @click.argument("model")
 @click.option("-o", "--output", required=True, metavar="FILE", help="A .circle file, or a .tflite for LiteRT.")
 @subject_options
+@click.option(
+    "--task",
+    type=click.Choice(["forward", "generate"]),
+    default="forward",
+    show_default=True,
+    help="`generate` exports a language model with its cache and tokenizer, for `tt-export generate`.",
+)
+@click.option("--cache-size", type=int, metavar="TOKENS", help="For --task generate: prompt and answer together.")
 @click.option("--dynamic", multiple=True, metavar="NAME:DIMS", help="Let dimensions vary, as input_ids:0,1.")
 @click.option("--verify/--no-verify", default=True, help="Compare the written file with PyTorch, on cpu.")
 @click.option("--golden", metavar="FILE", help="Also save the inputs and PyTorch's outputs, for `verify`.")
@@ -38,6 +46,8 @@ def export(
     inputs: tuple[str, ...],
     weights: str | None,
     dtype: str | None,
+    task: str,
+    cache_size: int | None,
     dynamic: tuple[str, ...],
     verify: bool,
     golden: str | None,
@@ -57,12 +67,20 @@ def export(
     from tico.calibration.search import BoundMissed
     from tico.jobs.describe import size_text
     from tico.jobs.export import Mismatch, exported, save, source_files
+    from tico.jobs.generation import exported_for_generation, save_for_generation
     from tico.jobs.precision import store_precision
     from tico.loading.dynamic import make_dynamic
     from tico.loading.subject import load_subject
     from tico.terminal import progress
     from tico.verification.compare import Tolerance
 
+    if task == "generate" and (inputs or dynamic or golden or calibration or min_pcc or precision == "auto"):
+        raise click.UsageError(
+            "--task generate makes its own inputs. Leave out --input, --dynamic, --golden, --calibration, --min-pcc "
+            "and --precision auto."
+        )
+    if task != "generate" and cache_size is not None:
+        raise click.UsageError("--cache-size goes with --task generate.")
     targets = [output] if golden is None else [output, golden]
     for target in targets:
         refuse_overwriting(target, [*source_files(model, weights), *calibration])
@@ -70,10 +88,15 @@ def export(
     try:
         with progress(f"Loading {model}"):
             subject = load_subject(model, inputs, weights, dtype)
-            make_dynamic(subject, dynamic)
-            converted = exported(subject, disable, trace_passes)
-            stored = store_precision(converted, subject, precision, calibration, min_pcc)
-            report = save(converted, subject, output, verify, golden, tolerance)
+            if task == "generate":
+                converted = exported_for_generation(model, subject, cache_size, disable, trace_passes)
+                stored = store_precision(converted, subject, precision, calibration, min_pcc)
+                report = save_for_generation(converted, subject, output, verify, tolerance)
+            else:
+                make_dynamic(subject, dynamic)
+                converted = exported(subject, disable, trace_passes)
+                stored = store_precision(converted, subject, precision, calibration, min_pcc)
+                report = save(converted, subject, output, verify, golden, tolerance)
     except BoundMissed as error:
         fail(error, CHECK_FAILED)
     except Mismatch as mismatch:

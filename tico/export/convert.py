@@ -83,12 +83,13 @@ def to_model(
     disable: Collection[str] = (),
     trace_passes: bool = False,
     positional: Sequence[str] = (),
+    weights: Weights | None = None,
 ) -> Model:
     """`program` is decomposed, and is changed. `positional` names the parameters of `forward` that need no keyword."""
     disable = [disable] if isinstance(disable, str) else disable
     chosen = _chosen_passes(passes, disable)
     run_passes(program, chosen, (lambda text: print(text, file=sys.stderr)) if trace_passes else None)
-    entry, state = import_program(program, Weights(), positional)
+    entry, state = import_program(program, weights or Weights(), positional)
     simplify(entry.graph, disable)
     check_graph(entry.graph)
     return Model({DEFAULT_ENTRY: entry}, state, passes=chosen)

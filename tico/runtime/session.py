@@ -66,8 +66,9 @@ class Session:
         self._closed = False
         self._backend = open_backend(device, model, options)
         try:
-            if all(is_static(value.shape) for value in model.main.graph.inputs):
-                self._runner(model.main, {})
+            for entry in reversed(model.entries.values()):  # the first last, so that `report` tells of it
+                if all(is_static(value.shape) for value in entry.graph.inputs):
+                    self._runner(entry, {})
         except BaseException:
             self.close()
             raise
@@ -76,9 +77,16 @@ class Session:
         """Run the model. The results are torch tensors, in the module's own structure and dtypes."""
         return self.run(args, kwargs)
 
-    def run(self, args: Any = (), kwargs: Mapping[str, Any] | None = None, out: Any = None) -> Any:
+    @property
+    def entries(self) -> tuple[str, ...]:
+        """The names of the file's entry points. A plain call runs the first."""
+        return tuple(self._model.entries)
+
+    def run(
+        self, args: Any = (), kwargs: Mapping[str, Any] | None = None, out: Any = None, *, entry: str | None = None
+    ) -> Any:
         """As calling the session. With `out`, tensors in the results' structure, it fills and returns those."""
-        return self._call(self._model.main, args if isinstance(args, tuple | list) else (args,), kwargs or {}, out)
+        return self._call(self._entry(entry), args if isinstance(args, tuple | list) else (args,), kwargs or {}, out)
 
     def reset(self) -> None:
         """Give the buffers that `forward` changes their saved values again."""
@@ -86,10 +94,10 @@ class Session:
             self._require_open()
             self._backend.reset()
 
-    def report(self) -> dict[str, Any]:
-        """What runs where, and what it costs, for the shapes that were last prepared."""
+    def report(self, *, entry: str | None = None) -> dict[str, Any]:
+        """What runs where, and what it costs, for the entry point and the shapes that were last prepared."""
         with self._lock:
-            return {"device": self.device, **self._latest().report()}
+            return {"device": self.device, **self._latest(entry).report()}
 
     def close(self) -> None:
         """Let go of the device. Closing twice is harmless."""
@@ -116,12 +124,19 @@ class Session:
         if self._closed:
             raise InputError("The session is closed. Open another with tico.load().")
 
-    def _latest(self) -> Runner:
-        if not self._runners:
+    def _entry(self, name: str | None) -> Entry:
+        if name is not None and name not in self.entries:
+            raise InputError(f"The model has no entry point {name!r}. It has: {', '.join(self.entries)}.")
+        return self._model.main if name is None else self._model.entries[name]
+
+    def _latest(self, entry: str | None = None) -> Runner:
+        wanted = None if entry is None else id(self._entry(entry))
+        runners = [runner for key, runner in self._runners.items() if wanted in (None, key[0])]
+        if not runners:
             raise InputError(
                 "The model has dynamic dimensions, so there is nothing to report until it has been called."
             )
-        return next(reversed(self._runners.values()))
+        return runners[-1]
 
     def _runner(self, entry: Entry, sizes: dict[str, int]) -> Runner:
         key = (id(entry), *sorted(sizes.items()))

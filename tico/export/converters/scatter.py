@@ -7,7 +7,7 @@ from typing import Any
 from tico.export.converters.indexing import is_mask, picks_of, place_of_picks, wrapped
 from tico.export.converters.movement import diagonal_places, from_start, matrices_flat, slice_start
 from tico.export.converters.promotion import combine, operand, overloads, with_axis
-from tico.export.converters.writing import along, checked, hits, reduced, replaced
+from tico.export.converters.writing import along, checked, hits, is_run, reduced, replaced, replaced_run
 from tico.export.registry import Converting, aten, converts, require
 from tico.ir import Builder, Dim, DType, Value, ops
 from tico.ir.builder import inverse
@@ -80,6 +80,8 @@ def _by_index(g: Builder, x: Value, dim: int, index: Value, new: Value, write: W
 def index_reduce(
     g: Converting, x: Value, dim: int, index: Value, new: Value, how: str | None = None, *, include_self: bool = True
 ) -> Value:
+    if how is None and x.rank and x.dtype.is_float and x.dtype is not DType.FLOAT64 and is_run(index):
+        return replaced_run(g, x, dim % x.rank, index, new)
     return _by_index(g, x, dim, index, new, _writer(how, include_self))
 
 

@@ -59,6 +59,26 @@ def replaced(g: Builder, x: Value, axis: int, places: Value, updates: Value) -> 
     return g.select(along(g, g.greater(written, 0), x, axis), updates, x)
 
 
+def is_run(index: Value) -> bool:
+    """Whether `index` is one place, or a place plus `arange(n)`, as a key-value cache is written."""
+    total = index.made_by(ops.ADD)
+    if total is None or index.numel == 1:
+        return index.numel == 1
+    for first, steps in (total.inputs, total.inputs[::-1]):
+        widened = steps.made_by(ops.CAST)
+        count = (widened.inputs[0] if widened and steps.dtype is DType.INT64 else steps).made_by(ops.RANGE)
+        if first.numel == 1 and count and count.attrs["delta"] == 1:
+            return isinstance(index.numel, int) and index.numel > 0
+    return False
+
+
+def replaced_run(g: Builder, x: Value, axis: int, index: Value, updates: Value) -> Value:
+    """`x.index_copy(axis, index, updates)`, where `is_run(index)`."""
+    first = g.narrow(checked(g, g.reshape(index, (index.numel,)), x.shape[axis]), 0, 0, 1)
+    start = g.concat([first if other == axis else g.full((1,), 0, DType.INT32) for other in range(x.rank)], 0)
+    return g.op(ops.DYNAMIC_UPDATE_SLICE, x, g.at_rank(updates, x.rank), start)
+
+
 def _sums(g: Builder, x: Value, axis: int, places: Value, updates: Value) -> Value:
     rows = g.move_axis(g.widen(as_numbers(g, updates)), axis, 0)
     return g.cast(g.move_axis(_summed(g, places, rows, x.shape[axis]), 0, axis), x.dtype)

@@ -1,0 +1,34 @@
+from typing import Any
+
+import click
+
+from tico_cli.common import arch_option, fallback_option, guarded, precision_option, timeout_option
+
+
+@click.command()
+@click.argument("file")
+@click.argument("prompt")
+@click.option("--max-new-tokens", type=int, help="[default: until a stop token, or a full cache]")
+@click.option("--temperature", type=float, default=0.0, help="Above 0, sample.  [default: 0, the likeliest token]")
+@click.option("--top-k", type=int, help="Sample among this many tokens.")
+@click.option("--top-p", type=float, default=1.0, help="Sample among the tokens that make up this probability.")
+@click.option("--seed", type=int, help="Make sampling repeatable.")
+@click.option("--chat/--no-chat", default=None, help="Use the chat template.  [default: if the model has one]")
+@click.option("--device", type=click.Choice(["auto", "cpu", "emulator", "ttnn"]), default="auto", show_default=True)
+@precision_option
+@arch_option
+@fallback_option
+@timeout_option
+@guarded
+def generate(file: str, prompt: str, **options: Any) -> None:
+    """Continue PROMPT with a FILE that was exported with --task generate."""
+    import tico
+
+    placement = {name: options.pop(name) for name in ("device", "precision", "arch", "fallback", "timeout")}
+    with tico.load(file, **placement) as session:
+        generation = tico.generate(session, prompt, **options)
+        for piece in generation:
+            click.echo(piece, nl=False)
+        click.echo()
+        ending = "; the cache is full, and --cache-size exports a larger one" * (generation.stop_reason == "cache_full")
+        click.echo(f"{len(generation.tokens)} tokens on {session.device}{ending}", err=True)

@@ -1,0 +1,107 @@
+"""`tico.convert_for_generation`."""
+
+from collections.abc import Collection
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from tico.circle_model import CircleModel, open_model
+from tico.errors import InputError
+from tico.export.methods import convert_methods
+from tico.generation.settings import TOKENIZER, TOPIC, Settings
+from tico.generation.steps import Steps, refusal
+from tico.ir import DType
+from tico.ir.data import Blob, BytesData, Data
+
+_DEFAULT_CACHE_SIZE = 1024
+_PREFILL_TOKENS = 64
+_PLAIN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
+
+
+def convert_for_generation(
+    model: Any,
+    tokenizer: Any,
+    cache_size: int | None = None,
+    *,
+    disable: Collection[str] = (),
+    trace_passes: bool = False,
+) -> CircleModel:
+    """Export a causal language model of transformers, with its tokenizer, for `tico.generate`.
+
+    Args:
+        cache_size: The most tokens that a prompt and its answer have together. 1024, or the model's limit if lower.
+        disable, trace_passes: As in `tico.convert`.
+    """
+    _require_causal(model)
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise InputError(
+            f"{type(tokenizer).__name__} cannot travel in a file. Pass a tokenizer of transformers that has a "
+            "tokenizer.json, as AutoTokenizer.from_pretrained() gives for most models."
+        )
+    size = _cache_size(model.config.get_text_config(), cache_size)
+    steps, ids = Steps(model, size), torch.zeros(1, min(size, _PREFILL_TOKENS), dtype=torch.int64)
+    _require_same_logits(steps)
+    position = torch.zeros(1, dtype=torch.int64)
+    examples = {"prefill": (ids, position, position), "decode": (ids[:, :1], position)}
+    converted = convert_methods(steps, examples, disable=disable, trace_passes=trace_passes)
+
+    made = open_model(converted)
+    zeros: dict[Any, Data] = {}  # so that the file holds the empty cache of one layer only
+    made.state = {name: zeros.setdefault((data.shape, data.dtype), data) for name, data in made.state.items()}
+    text = tokenizer.backend_tokenizer.to_str().encode()
+    made.assets[TOKENIZER] = BytesData(Blob(memoryview(text)), (len(text),), DType.UINT8)
+    made.settings[TOPIC] = asdict(_settings(model, tokenizer, size))
+    return converted
+
+
+def _require_causal(model: Any) -> None:
+    if not isinstance(model, torch.nn.Module) or not hasattr(model, "can_generate"):
+        raise InputError(f"Expected a model of transformers, got {type(model).__name__}. Use AutoModelForCausalLM.")
+    if model.config.is_encoder_decoder or not model.can_generate() or model.main_input_name != "input_ids":
+        raise refusal(model, "it is not a causal language model")
+    if model.training:
+        raise InputError(f"{type(model).__name__} is in training mode. Call .eval() first.")
+    if others := set(getattr(model.config.get_text_config(), "layer_types", None) or ()) - _PLAIN_LAYERS:
+        raise refusal(model, f"its {min(others)} layers need more than a key-value cache")
+
+
+def _cache_size(config: Any, asked: int | None) -> int:
+    """Within a sliding window or a chunk, attention is plain causal attention."""
+    names = ["max_position_embeddings"]
+    if set(getattr(config, "layer_types", None) or ()) != {"full_attention"}:
+        names += ["sliding_window", "attention_chunk_size"]
+    limits = {name: limit for name in names if (limit := getattr(config, name, None) or 0) > 0}
+    if asked is None:
+        return min([_DEFAULT_CACHE_SIZE, *limits.values()])
+    if not isinstance(asked, int) or asked < 2:
+        raise InputError(f"The cache size is {asked!r}. Give a number of tokens, 2 or more.")
+    for name, limit in limits.items():
+        if asked > limit:
+            raise InputError(f"A cache of {asked} tokens is beyond the model's {name}. Give {limit} or less.")
+    return asked
+
+
+def _require_same_logits(steps: Steps) -> None:
+    """A model that passes anything but keys and values from token to token would otherwise be silently wrong."""
+    model = steps.model
+    ids = torch.arange(1, 1 + min(4, steps.cache_size))[None] % model.config.get_text_config().vocab_size
+    with torch.no_grad():
+        expected = model(input_ids=ids, use_cache=False).logits[0].float()
+        actual = torch.cat([steps.decode(ids[:, [i]], torch.tensor([i])) for i in range(ids.shape[1])]).float()
+    for cache in steps.buffers(recurse=False):
+        cache.zero_()
+    if not (actual - expected).norm() <= (1e-3 if model.dtype.itemsize >= 4 else 0.1) * expected.norm():
+        raise refusal(model, "with a plain key-value cache, its logits are not those of its own forward pass")
+
+
+def _settings(model: Any, tokenizer: Any, cache_size: int) -> Settings:
+    ends = getattr(model.generation_config, "eos_token_id", None)
+    ends = tokenizer.eos_token_id if ends is None else ends
+    template = tokenizer.chat_template
+    return Settings(
+        cache_size=cache_size,
+        stop_tokens=[] if ends is None else [ends] if isinstance(ends, int) else list(ends),
+        chat_template=template.get("default") if isinstance(template, dict) else template,
+        special_tokens={name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)},
+    )

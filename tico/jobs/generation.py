@@ -1,0 +1,87 @@
+"""`tt-export MODEL --task generate`: loading a language model, and holding its file to PyTorch."""
+
+import os
+import sys
+from collections.abc import Collection
+from contextlib import redirect_stdout
+from typing import Any
+
+import torch
+
+from tico.circle import write_model
+from tico.circle_model import CircleModel, is_tflite, open_model
+from tico.errors import InputError
+from tico.files import staged
+from tico.generation.export import convert_for_generation
+from tico.generation.settings import settings_of
+from tico.generation.tokens import decode, prefill
+from tico.jobs.export import Mismatch
+from tico.loading.subject import Subject
+from tico.runtime.session import load
+from tico.terminal import doing
+from tico.verification.compare import TOLERANCES, Tolerance, compare, given_bounds
+from tico.verification.report import Report
+from tico.verification.trial import tolerance_name
+
+_PROMPT_TOKENS, _DECODED_TOKENS = 70, 3
+"""More than one block of prefill."""
+
+
+def _load_tokenizer(name: str) -> Any:
+    if not name.startswith("hf:") and not os.path.isdir(name):
+        raise InputError(
+            "--task generate takes hf:ORG/NAME or a Hugging Face folder. In Python, use tico.convert_for_generation()."
+        )
+    import transformers
+
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name.removeprefix("hf:"), trust_remote_code=False)
+        if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes of a folder that has none
+            raise ValueError("it has no vocabulary")
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(f"Cannot load the tokenizer of {name}: {cause}\nSave one beside the model.") from error
+    return tokenizer
+
+
+def check_generation(module: Any, path: str, tolerance: Tolerance) -> Report:
+    """Compare the file's builtins, step by step, with one plain forward pass of the model over the same tokens."""
+    model = open_model(path, fold=False)
+    count = min(_PROMPT_TOKENS + _DECODED_TOKENS, settings_of(model).cache_size)
+    prompt = max(1, count - _DECODED_TOKENS)
+    ids = torch.randint(
+        module.config.get_text_config().vocab_size, (count,), generator=torch.Generator().manual_seed(0)
+    )
+    doing("Running PyTorch")
+    with torch.no_grad():
+        expected = module(input_ids=ids[None], use_cache=False).logits[0, prompt - 1 :]
+    doing("Running the file on cpu")
+    with load(CircleModel(model), device="cpu") as session:
+        first = prefill(session, ids[:prompt].tolist())
+        later = torch.stack([decode(session, int(ids[place]), place) for place in range(prompt, count)])
+    tolerance = Tolerance(**given_bounds(TOLERANCES[tolerance_name(model, [])]) | given_bounds(tolerance))
+    outputs = [compare("prefill", first, expected[0], tolerance), compare("decode", later, expected[1:], tolerance)]
+    return Report("cpu", outputs, tolerance=tolerance)
+
+
+def exported_for_generation(
+    name: str, subject: Subject, cache_size: int | None, disable: Collection[str] = (), trace_passes: bool = False
+) -> CircleModel:
+    tokenizer = _load_tokenizer(name)
+    doing("Exporting")
+    with redirect_stdout(sys.stderr):
+        return convert_for_generation(subject.module, tokenizer, cache_size, disable=disable, trace_passes=trace_passes)
+
+
+def save_for_generation(
+    model: CircleModel, subject: Subject, output: str, verify: bool, tolerance: Tolerance
+) -> Report | None:
+    """Write the file, and with `verify` compare it with PyTorch. On a Mismatch, any earlier file stays."""
+    with staged(output) as draft:
+        doing(f"Writing {output}")
+        with open(draft, "wb") as file:
+            write_model(open_model(model), file, tflite=is_tflite(output))
+        report = check_generation(subject.module, os.fspath(draft), tolerance) if verify else None
+        if report is not None and not report.passed:
+            raise Mismatch(report)
+    return report
