@@ -41,7 +41,8 @@ def explain(error: BaseException, doing: str) -> ExportError:
     """One error with the cause, and the last line of the user's own code that ran."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not is_library(frame.filename)]
     where = f"\n  {frames[-1].filename}:{frames[-1].lineno}: {frames[-1].line}" if frames else ""
-    if "DataDependent" in type(error).__name__ or "data-dependent" in str(error)[:300].lower():
+    name = type(error).__name__
+    if "DataDependent" in name or "Unbacked" in name or "data-dependent" in str(error)[:300].lower():
         return ExportError(f"{doing}: {_DATA_DEPENDENT}.{where}")
     cause = "\n".join(str(error).strip().splitlines()[:12])
     return ExportError(f"{doing}: {type(error).__name__}: {cause}{where}")
