@@ -3,7 +3,7 @@
     python -m benchmarks.op_variations ROWS.jsonl [--op TEXT] [--sample N] [--results FILE [--retry]] [--no-mock]
 
 A row is {"op": "aten.add.Tensor", "args": [...], "kwargs": {...}}, where {"shape": [...], "dtype": "float32"} stands
-for a tensor. Every tensor is an input of the model, weights too. Exits with 1 below 99%.
+for a tensor. Every tensor is an input of the model, unless --constant-weights is given. Exits with 1 below 99%.
 """
 
 import argparse
@@ -22,6 +22,13 @@ TARGET = 0.99
 ROWS_AN_EXPORT = 40
 SECONDS_A_ROW = 120
 PASSED = ("accepted", "lowered")
+WEIGHTS = {
+    "aten.convolution.default": (1, 2),
+    "aten.addmm.default": (0, 2),
+    "aten.embedding.default": (0,),
+    "aten._native_batch_norm_legit_no_training.default": (1, 2, 3, 4),
+}
+"""The arguments that a real model has as constants."""
 
 Rows = dict[int, dict[str, Any]]
 """By line number."""
@@ -31,7 +38,7 @@ def is_tensor(item: Any) -> bool:
     return isinstance(item, dict) and "shape" in item
 
 
-def exported(rows: list[dict[str, Any]]) -> list[Any]:
+def exported(rows: list[dict[str, Any]], constant_weights: bool) -> list[Any]:
     """A Graph for each row. They share one export, which costs far more than a row in it does."""
     import torch
     from torch.utils._pytree import tree_leaves, tree_map
@@ -40,7 +47,13 @@ def exported(rows: list[dict[str, Any]]) -> list[Any]:
     from tico.ir import Graph
     from tico.runtime.structure import unflatten
 
-    calls = [(row["args"], row.get("kwargs", {})) for row in rows]
+    def arguments(row: dict[str, Any]) -> list[Any]:
+        weights = WEIGHTS.get(row["op"], ()) if constant_weights else ()
+        return [
+            torch.rand(x["shape"]) if place in weights and is_tensor(x) else x for place, x in enumerate(row["args"])
+        ]
+
+    calls = [(arguments(row), row.get("kwargs", {})) for row in rows]
     functions = [reduce(getattr, row["op"].split("."), torch.ops) for row in rows]
 
     class Calls(torch.nn.Module):
@@ -62,14 +75,14 @@ def exported(rows: list[dict[str, Any]]) -> list[Any]:
     return [part(place) for place in range(len(rows))]
 
 
-def graphs(rows: Rows) -> Iterator[tuple[int, Any]]:
+def graphs(rows: Rows, constant_weights: bool) -> Iterator[tuple[int, Any]]:
     """Each row's Graph, or the error that its export ended in."""
     try:
-        made = exported(list(rows.values()))
+        made = exported(list(rows.values()), constant_weights)
     except Exception as error:
         if len(rows) > 1:
             for line, row in rows.items():
-                yield from graphs({line: row})
+                yield from graphs({line: row}, constant_weights)
             return
         made = [error]
     yield from zip(rows, made)
@@ -123,7 +136,8 @@ def work(rows: Rows, options: argparse.Namespace) -> None:
     lines = list(rows)
     with options.results.open("a", buffering=1) as results:
         for start in range(0, len(lines), ROWS_AN_EXPORT):
-            for line, graph in graphs({line: rows[line] for line in lines[start : start + ROWS_AN_EXPORT]}):
+            batch = {line: rows[line] for line in lines[start : start + ROWS_AN_EXPORT]}
+            for line, graph in graphs(batch, options.constant_weights):
                 print(json.dumps([line, "crashed", ""]), file=results)
                 signal.alarm(SECONDS_A_ROW)
                 print(json.dumps([line, *judge(graph, mock, options)]), file=results)
@@ -194,6 +208,7 @@ def main() -> int:
     parser.add_argument("--results", type=Path, help="keep the outcomes here, and skip the rows that have one")
     parser.add_argument("--retry", action="store_true", help="try the rows again that failed in --results")
     parser.add_argument("--no-mock", action="store_true", help="only export and lower, which needs no ttnn")
+    parser.add_argument("--constant-weights", action="store_true", help="of convolutions, addmm, tables, batch norms")
     parser.add_argument("--arch", choices=("wormhole", "blackhole"), default="wormhole")
     parser.add_argument("--precision", default="bf16")
     options = parser.parse_args()

@@ -63,6 +63,11 @@ CASES = {
     "atan2": (torch.atan2, floats(3, 7), floats(7)),
     "powers": (lambda a, b: (a**2, a**3, a.abs() ** 1.5, 2**a, (a.abs() + 1) ** b), floats(3, 7), floats(7, scale=1)),
     "integer powers": (lambda a: (a**2, a**5, a.sign(), a.abs()), ints(9, low=-70, high=70)),
+    "integer exponents": (
+        lambda a, b: (a**b, 3 ** b.clamp(0, 19), a.to(torch.int8) ** (b + 9).to(torch.int8)),
+        torch.tensor([2, -3, 0, 0, -1, -1, 1, 5, -1, 40000]),
+        torch.tensor([30, 7, 0, 5, 101, 100, -3, -1, -3, 2]),
+    ),
     "float comparisons": (comparisons, floats(9, 7, scale=1), floats(7, scale=1)),
     "integer comparisons": (comparisons, BIG + places(3, 4, 7), BIG + places(3, 7)),
     "comparison with a number that rounds": (lambda a: (a == 0.1, a <= 0.1), torch.tensor([0.1, 0.2, 0.0])),

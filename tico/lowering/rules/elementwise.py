@@ -138,6 +138,23 @@ def integer_power(g: Builder, base: Value, exponent: Value) -> Value:
     return result
 
 
+@composes(ops.POW)
+def integer_power_by_bits(g: Builder, base: Value, exponent: Value) -> Value:
+    """One step for each bit that the exponent may have."""
+    require(base.dtype.is_integer, "it takes integers")
+    is_negative, parity = g.less(exponent, 0), g.binary(ops.FLOOR_MOD, exponent, 2)
+    left, bits = g.select(is_negative, parity, exponent), 8 * base.dtype.itemsize
+    if base.dtype is DType.INT64:  # from 32 on, only the powers of -1, 0 and 1 fit the device
+        left, bits = g.clamp(left, None, g.add(parity, 32)), 6
+    result, square = g.constant(1, base.dtype), base
+    for _ in range(bits):
+        result = g.mul(result, g.select(g.equal(g.binary(ops.FLOOR_MOD, left, 2), 1), square, 1))
+        left = g.binary(ops.RIGHT_SHIFT, left, 1)
+        square = g.op(ops.SQUARE, g.select(g.greater(left, 0), square, 1))
+    vanishes = g.binary(ops.LOGICAL_AND, is_negative, g.binary(ops.NOT_EQUAL, g.op(ops.ABS, base), 1))
+    return g.select(vanishes, 0, result)
+
+
 @lowers(ops.ATAN2, layout=TILE)
 def atan2(tt: Lowerer, a: Value, b: Value) -> DeviceTensor:
     return tt.atan2(*tt.alike(*(tt.g.broadcast_to(x, tt.result.shape) for x in (a, b))))
