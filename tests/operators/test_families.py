@@ -4,6 +4,7 @@ A test exports many calls at once, since an export costs far more than a call.
 """
 
 import math
+import re
 
 import pytest
 import torch
@@ -12,6 +13,9 @@ import torch.nn.functional as F
 import tico
 from tests.support import Function
 from tico.circle_model import open_model
+from tico.export.converters.promotion import overloads
+from tico.export.decompose import decomposition_table
+from tico.export.registry import CONVERTERS
 
 HALVES = [torch.bfloat16, torch.float16]
 INTEGERS = [torch.int64, torch.int32, torch.int8, torch.uint8]
@@ -245,3 +249,24 @@ def test_attention(matches, dtype):
 def test_refusals_say_why(function, reason):
     with pytest.raises(tico.ExportError, match=reason):
         tico.convert(Function(function), (torch.randn(3, 4),))
+
+
+def test_operators_that_need_a_given_size(matches):
+    def calls(x, repeats):
+        return {
+            "repeat_interleave": x.repeat_interleave(repeats, output_size=6),
+            "one_hot": F.one_hot(repeats, 5),
+            "one place": x.index_copy(0, repeats[1:2], x[:1] * 2),
+            "window": x * torch.kaiser_window(4) * torch.hann_window(4),
+        }
+
+    matches(calls, torch.randn(4), torch.tensor([0, 2, 4, 0]))
+
+
+def test_every_core_operator_for_inference_is_converted_or_decomposed():
+    names = (name.removeprefix("aten::") for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::"))
+    core = {op for op in overloads(" ".join(names)) if torch.Tag.core in op.tags and not op._schema.is_mutable}
+    missing = core - CONVERTERS.keys() - decomposition_table().keys()
+    excused = r"backward|_fft_|\.rand|nonzero|_local_scalar_dense|\.sym_"  # the importer itself reads sizes
+    assert len(core) > 150
+    assert sorted(str(op) for op in missing if not re.search(excused, str(op))) == []

@@ -33,6 +33,8 @@ def ones(g: Converting, *shape: Any, **options: Any) -> Value:
 @converts(*overloads("linspace logspace tril_indices triu_indices"))
 @converts(*overloads("hann_window hann_window.periodic hamming_window hamming_window.periodic"))
 @converts(*overloads("blackman_window blackman_window.periodic bartlett_window bartlett_window.periodic"))
+@converts(*overloads("kaiser_window kaiser_window.periodic kaiser_window.beta"))
+@converts(*overloads("hamming_window.periodic_alpha hamming_window.periodic_alpha_beta"))
 def computed_now(g: Converting, *numbers: Any, **options: Any) -> Value:
     """A tensor that follows from plain numbers is PyTorch's own, to the last bit."""
     require(not any(isinstance(number, Sym) for number in numbers), "it needs fixed sizes and bounds")

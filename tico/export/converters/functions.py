@@ -138,6 +138,11 @@ def erfc(g: Builder, x: Value) -> Value:
     return g.select(g.less(x, 0), g.sub(2, tail), tail)
 
 
+@formula("angle")
+def angle(g: Builder, x: Value) -> Value:
+    return g.select(g.less(x, 0), math.pi, g.select(g.equal(x, x), 0, x))
+
+
 @formula("round.decimals")
 def round_decimals(g: Builder, x: Value, *, decimals: int) -> Value:
     if not x.dtype.is_float:

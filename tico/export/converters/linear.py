@@ -50,6 +50,15 @@ def linear(g: Converting, x: Value, weight: Value, bias: Value | None) -> Value:
     return g.add(result, g.cast(bias, result.dtype)) if bias else result
 
 
+@converts(aten.bilinear.default)
+def bilinear(g: Converting, a: Value, b: Value, weight: Value, bias: Value | None) -> Value:
+    outputs, first, second = weight.shape
+    rows = _product(g, b, g.transpose(g.reshape(weight, (outputs * first, second)), (1, 0)))
+    rows = g.reshape(rows, (*g.result.shape, first))
+    result = g.reduce(ops.SUM, g.mul(rows, g.unsqueeze(a, -2)), [-1])
+    return g.add(result, bias) if bias else result
+
+
 def _added_mask(g: Converting, mask: Value, q: Value, k: Value, causal: bool) -> Value:
     """What a mask adds to the scores."""
     mask = g.select(mask, g.constant(0, q.dtype), -math.inf) if mask.dtype is DType.BOOL else g.cast(mask, q.dtype)

@@ -162,6 +162,18 @@ def put(g: Converting, x: Value, index: Value, values: Value, accumulate: bool) 
     return g.reshape(index_put(g, flat, [places], updates, accumulate), x.shape)
 
 
+def _passed(g: Builder, bounds: Value, count: Dim) -> Value:
+    """For each place below `count`, how many of `bounds` lie at or before it."""
+    marks = hits(g, checked(g, bounds, count + 1), count + 1)
+    return g.narrow(g.op(ops.CUMSUM, marks, axis=0), 0, 0, count)
+
+
+@converts(aten.repeat_interleave.Tensor)
+def repeat_interleave(g: Converting, repeats: Value, *, output_size: Dim) -> Value:
+    """Without `output_size` the shape depends on data, and the call does not get here."""
+    return g.cast(_passed(g, g.op(ops.CUMSUM, repeats, axis=0), output_size), g.result.dtype)
+
+
 @converts(aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
 def embedding_bag(
     g: Converting,
@@ -177,8 +189,7 @@ def embedding_bag(
 ) -> list[Value | None]:
     require(not any(map(g.wanted, (1, 2, 3))), "only its first result is for inference")
     (bags, width), count = g.result.shape, indices.numel
-    starts = hits(g, g.cast(offsets, DType.INT32), count + 1)
-    bag = g.sub(g.narrow(g.op(ops.CUMSUM, starts, axis=0), 0, 0, count), 1)
+    bag = g.sub(_passed(g, offsets, count), 1)
     if padding_idx >= 0:  # padding goes to a spare bag, as does whatever follows a last offset
         bag = g.select(g.equal(indices, padding_idx), bags, bag)
     rows = g.gather(table, indices, 0)
