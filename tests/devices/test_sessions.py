@@ -108,5 +108,5 @@ def test_without_ttnn_the_error_says_what_to_install(mlp, device, monkeypatch):
         importlib.util, "find_spec", lambda name, *rest: None if name == "ttnn" else find_spec(name, *rest)
     )
     monkeypatch.setattr("tico.runtime.ttnn_device._chosen", None)
-    with pytest.raises(DeviceError, match=r"pip install \"tt-export\[ttnn\]\""):
+    with pytest.raises(DeviceError, match=r"pip install \"\.\[ttnn\]\""):
         tico.load(mlp, device=device)

@@ -86,7 +86,7 @@ def capture(
     """The program, and the parameters of `forward` that can be given by position."""
     if not isinstance(module, torch.nn.Module):
         raise InputError(f"Expected a torch.nn.Module, got {type(module).__name__}. Pass an instance of your model.")
-    if module.training:
+    if any(part.training for part in module.modules()):
         message = f"{type(module).__name__} is in training mode, and is exported so. For inference, call .eval() first."
         warnings.warn(message, TicoWarning, stacklevel=3)
     examples = (tuple(args) if isinstance(args, tuple | list) else (args,), dict(kwargs or {}))

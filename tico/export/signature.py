@@ -33,13 +33,9 @@ def to_tree(spec: pytree.TreeSpec, leaves: Iterator[Tree]) -> Tree:
         return Tree("namedtuple", _class_name(kind), tuple(fields), children)
     if issubclass(kind, tuple | list):
         return Tree("tuple" if issubclass(kind, tuple) else "list", children=children)
-    whole = pytree.tree_unflatten([torch.empty(0)] * spec.num_leaves, spec) if not issubclass(kind, Mapping) else None
-    if dataclasses.is_dataclass(kind):
-        keys = (
-            spec.context
-            if whole is None
-            else [f.name for f in dataclasses.fields(kind) if getattr(whole, f.name) is not None]
-        )
+    if dataclasses.is_dataclass(kind) and isinstance(spec.context, list):
+        # torch notes the fields that are set and those that are None; Hugging Face only the former.
+        keys = spec.context[0] if spec.context and isinstance(spec.context[0], list) else spec.context
         if len(keys) == len(children):
             return Tree("record", _class_name(kind), tuple(keys), children)
     elif issubclass(kind, Mapping):

@@ -13,9 +13,9 @@ from tico.terminal import doing, table
 _PACKAGES = {
     "torch": ("everything", "pip install torch"),
     "numpy": ("everything", "pip install numpy"),
-    "ttnn": ("the mock and a card", 'pip install "tt-export[ttnn]", on x86-64 Linux with Python 3.10 or 3.12'),
-    "transformers": ("hf: models", 'pip install "tt-export[hf]"'),
-    "ai-edge-litert": ("running .tflite files on LiteRT", 'pip install "tt-export[litert]"'),
+    "ttnn": ("the mock and a card", 'pip install ".[ttnn]", on x86-64 Linux with Python 3.10 or 3.12'),
+    "transformers": ("hf: models", 'pip install ".[hf]"'),
+    "ai-edge-litert": ("running .tflite files on LiteRT", 'pip install ".[litert]"'),
 }
 _PROCESSES = (("cpu", "emulator", "ttnn"), ("mock",))
 """ttnn chooses between its mock and a chip once in a process."""
