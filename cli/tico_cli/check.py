@@ -11,6 +11,7 @@ from tico_cli.common import (
     fallback_option,
     guarded,
     html_option,
+    mesh_options,
     precision_option,
     timeout_option,
 )
@@ -22,6 +23,7 @@ from tico_cli.common import (
 @html_option
 @precision_option
 @arch_option
+@mesh_options
 @fallback_option
 @timeout_option
 @guarded

@@ -1,6 +1,7 @@
 """What the commands share: options, and how errors and warnings reach the user."""
 
 import functools
+import re
 import sys
 import warnings
 from collections.abc import Callable
@@ -46,6 +47,23 @@ def _together(*options: Callable[[Command], Command]) -> Callable[[Command], Com
     return lambda command: functools.reduce(lambda inner, option: option(inner), reversed(options), command)
 
 
+def _parse_mesh(context: click.Context, option: click.Parameter, text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    if not (found := re.fullmatch(r"([1-9][0-9]*)x([1-9][0-9]*)", text)):
+        raise click.BadParameter(f"{text!r} is not the rows and columns of chips, as 1x2.")
+    return int(found[1]), int(found[2])
+
+
+mesh_options = _together(
+    click.option("--mesh", metavar="ROWSxCOLUMNS", callback=_parse_mesh, help="Run on several chips, as 1x2."),
+    click.option(
+        "--parallel",
+        type=click.Choice(["data", "tensor"]),
+        default="data",
+        help="Whether a mesh splits the batch or the weights.  [default: data]",
+    ),
+)
 subject_options = _together(
     click.option(
         "--input",

@@ -1,6 +1,8 @@
+from typing import Any
+
 import click
 
-from tico_cli.common import arch_option, guarded, precision_option
+from tico_cli.common import arch_option, guarded, mesh_options, precision_option
 
 
 @click.command()
@@ -9,8 +11,9 @@ from tico_cli.common import arch_option, guarded, precision_option
 @click.option("--program", is_flag=True, help="Also list the ttnn calls.")
 @precision_option
 @arch_option
+@mesh_options
 @guarded
-def inspect(file: str, graph: bool, program: bool, precision: str, arch: str | None) -> None:
+def inspect(file: str, graph: bool, program: bool, precision: str, arch: str | None, **mesh: Any) -> None:
     """Print the signature, operators and sizes of FILE."""
     from tico.jobs.describe import describe_file
 
@@ -18,4 +21,4 @@ def inspect(file: str, graph: bool, program: bool, precision: str, arch: str | N
     if program:
         from tico.jobs.run import program_text
 
-        click.echo(program_text(file, precision=precision, arch=arch or "wormhole"))
+        click.echo(program_text(file, precision=precision, arch=arch or "wormhole", **mesh))

@@ -2,7 +2,7 @@ from typing import Any
 
 import click
 
-from tico_cli.common import arch_option, fallback_option, guarded, precision_option, timeout_option
+from tico_cli.common import arch_option, fallback_option, guarded, mesh_options, precision_option, timeout_option
 
 
 @click.command()
@@ -15,6 +15,7 @@ from tico_cli.common import arch_option, fallback_option, guarded, precision_opt
 )
 @precision_option
 @arch_option
+@mesh_options
 @fallback_option
 @timeout_option
 @guarded

@@ -31,7 +31,8 @@ def mock():
 
 def test_every_function_has_an_emulation_and_a_row():
     assert set(EMULATIONS) == set(FUNCTIONS)
-    assert {row.function for row in ROWS} == set(FUNCTIONS)
+    on_one_chip = {name for name in FUNCTIONS if FUNCTIONS[name].family != "collective"}  # tests/mesh has the rest
+    assert {row.function for row in ROWS} == on_one_chip
 
 
 def assert_emulator_gives(row, expected):

@@ -43,6 +43,8 @@ def describe_file(path: str, *, graph: bool = False) -> str:
 
 def report_text(report: dict[str, Any]) -> str:
     lines = [f"The real ttnn accepted every call, on its mock {report['arch']}. The mock gives no numbers."]
+    if "mesh" in report:
+        lines.append("{}x{} chips, {} parallel. Each has:".format(*report["mesh"], report["parallel"]))
     for key, figure in report.items():
         if isinstance(figure, int):
             label = key.removesuffix("_bytes").replace("_", " ")

@@ -12,6 +12,7 @@ from tico.files import refuse_overwriting
 from tico.ir import Entry
 from tico.ir.dims import as_linear, substitute
 from tico.lowering import lower
+from tico.lowering.mesh import lower_for_mesh
 from tico.runtime.choice import checked_options
 from tico.runtime.inputs import describe, graph_for, sizes_of
 from tico.runtime.session import Session, load
@@ -72,4 +73,8 @@ def program_text(path: str, **options: Any) -> str:
     """The ttnn calls. It needs no ttnn."""
     model = open_model(path)
     graph = graph_for(model.main, sizes_of(model.main, blank_inputs(model.main)))
-    return str(lower(graph, checked_options(model, **options), model.state))
+    chosen = checked_options(model, **options)
+    if chosen.chips > 1:
+        program = lower_for_mesh(graph, chosen, model.state).program
+        return f"# Each of the {chosen.chips} chips runs this.\n{program}"
+    return str(lower(graph, chosen, model.state))

@@ -81,7 +81,9 @@ def _estimate(path: str, options: Mapping[str, Any]) -> Report:
     try:
         with load(CircleModel(model), "cpu") as session:
             results = dict(zip(model.main.output_names, session._run_flat(model.main, inputs)))
-        verification = Verification(path, {**options, "device": "emulator"}, layers=True)
+        verification = Verification(
+            path, {**options, "device": "emulator", "mesh": None, "parallel": "data"}, layers=True
+        )
         estimate = verification.against(Expected(inputs, [results]), blame=False)
     except TicoError as error:
         return Report("emulator", [], notes=[f"The model does not run on made-up inputs. {error}"])
@@ -93,7 +95,7 @@ def _estimate(path: str, options: Mapping[str, Any]) -> Report:
 
 
 def check_with_page(path: str, html: str, **options: Any) -> dict[str, Any]:
-    counted = []
+    counted: list[Any] = []
     figures = check_file(path, lambda session: counted.extend(_launches(session)), **options)
     doing("Estimating the error on the emulator")
     verdict = f"The real ttnn accepted every call, on its mock {figures['arch']}"

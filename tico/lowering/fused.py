@@ -66,6 +66,12 @@ def RESIDUAL_NORM(x: Value, residual: Value, *vectors: Value, norm: Op, epsilon:
 
 
 @fused
+def ALL_REDUCE(x: Value) -> Type:
+    """The sum of `x` over the chips of a mesh."""
+    return x.type
+
+
+@fused
 def ROTARY(x: Value, cos: Value, sin: Value) -> Type:
     """`x * cos + rotate_half(x) * sin`, for x [B, H, S, D] and tables that broadcast to it."""
     return x.type

@@ -28,6 +28,11 @@ class Options:
     timeout: float | None = None
     overrides: Mapping[str, str] = field(default_factory=dict)
     """The modules that have another precision, by path."""
+    parallel: str = "data"
+
+    @property
+    def chips(self) -> int:
+        return self.mesh[0] * self.mesh[1] if self.mesh else 1
 
     @property
     def formats(self) -> dict[str, str]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from tico.errors import DeviceError
 from tico.runtime.backend import Options
 from tico.runtime.ttnn_device import TtnnDevice, shared_device, ttnn_directory
+from tico.runtime.ttnn_mesh import TtnnMesh
 
 _DRIVER_NODES = Path("/dev/tenstorrent")
 
@@ -35,7 +36,8 @@ def open_card(options: Options) -> TtnnDevice:
     can_trace = not os.environ.get("TT_METAL_SLOW_DISPATCH_MODE")
     if options.trace and not can_trace:
         raise DeviceError("ttnn has no traces with TT_METAL_SLOW_DISPATCH_MODE set. Run without trace=True.")
-    device = shared_device("ttnn", lambda: TtnnDevice("ttnn", {}, can_trace=can_trace))
+    kind, mesh = TtnnDevice if options.chips == 1 else TtnnMesh, options.mesh or (1, 1)
+    device = shared_device("ttnn", lambda: kind("ttnn", {}, can_trace=can_trace, mesh=mesh), mesh)
     if options.arch not in (None, device.arch):
         device.close()
         raise DeviceError(f"arch={options.arch!r} was asked for, but the chip is a {device.arch}. Leave arch out.")

@@ -1,6 +1,7 @@
 """From the arguments of `tico.load` to a backend."""
 
 import sys
+from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
@@ -29,6 +30,17 @@ def checked_options(model: Model, precision: Precision = DEFAULT, **others: Any)
     _require_one_of("arch", options.arch, (*ARCHITECTURES, None))
     if options.timeout is not None and not (isinstance(options.timeout, int | float) and options.timeout > 0):
         raise InputError(f"timeout is {options.timeout!r}. Give a positive number of seconds, or None.")
+    return _with_checked_mesh(options)
+
+
+def _with_checked_mesh(options: Options) -> Options:
+    mesh = (1, 1) if options.mesh is None else options.mesh
+    if not (isinstance(mesh, tuple | list) and len(mesh) == 2 and all(type(n) is int and n > 0 for n in mesh)):
+        raise InputError(f"mesh is {mesh!r}. Give the rows and columns of chips, as (1, 2).")
+    options = replace(options, mesh=(mesh[0], mesh[1]))
+    _require_one_of("parallel", options.parallel, ("data", "tensor"))
+    if options.parallel == "tensor" and options.chips == 1:
+        raise InputError('parallel="tensor" needs several chips. Add mesh=(1, 2), or --mesh 1x2.')
     return options
 
 

@@ -30,6 +30,7 @@ from tico.lowering.program import (
     Upload,
     tensors_in,
 )
+from tico.lowering.shards import each
 from tico.lowering.specs import Memory
 from tico.runtime import transfers
 from tico.runtime.device import reason_of
@@ -112,7 +113,7 @@ class Executor:
             return [transfers.zeros(tensor, "meta") for tensor in self.program.outputs]
         outputs, fresh = [], set(self._downloaded)
         for slot in self._outputs:
-            outputs.append(slots[slot] if slot in fresh else slots[slot].clone())
+            outputs.append(slots[slot] if slot in fresh else each(torch.clone, slots[slot]))
             fresh.discard(slot)
         return outputs
 
@@ -217,7 +218,7 @@ class Executor:
         if step.host in self._unknown:
             return lambda slots: transfers.blank(spec)
         name = repr(step.host.name) if step.host.name else "A tensor"
-        return lambda slots: transfers.to_device(slots[source], spec, name, bounds)
+        return lambda slots: each(transfers.to_device, slots[source], spec, name, bounds)
 
     def _bind_upload(self, step: Upload) -> Action:
         convert, upload, target = self.converter(step), self.device.upload, self.slot[step.result]
@@ -231,7 +232,7 @@ class Executor:
         download, source, target = self.device.download, self.slot[step.tensor], self.slot[step.result]
 
         def run(slots: Slots) -> None:
-            slots[target] = transfers.to_host(download(slots[source]), step.result)
+            slots[target] = each(transfers.to_host, download(slots[source]), step.result)
 
         return run
 
@@ -242,7 +243,8 @@ class Executor:
             return lambda slots: None
 
         def run(slots: Slots) -> None:
-            for target, result in zip(targets, kernels.run_node(step.node, [slots[source] for source in sources])):
+            results = each(kernels.run_node, step.node, [slots[source] for source in sources])
+            for target, result in zip(targets, results):
                 slots[target] = result
 
         return run

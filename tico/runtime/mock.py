@@ -24,6 +24,7 @@ import torch
 from tico.errors import DeviceError, InputError
 from tico.runtime.device import Handle
 from tico.runtime.ttnn_device import TtnnDevice, shared_device, ttnn_directory
+from tico.runtime.ttnn_mesh import TtnnMesh
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class Mock(TtnnDevice):
             "TT_METAL_DISABLE_XIP_DUMP": "1",
             "TT_METAL_DISABLE_BACKTRACE": "1",
         }
-        super().__init__("mock", variables)
+        super().__init__("mock", variables, mesh=(1, board.chips))
 
     # Nothing answers a read on the mock: each stays in a queue with its buffer, and ttnn hangs once that is full.
 
@@ -77,9 +78,16 @@ class Mock(TtnnDevice):
         pass
 
 
-def open_mock(arch: str | None = None) -> TtnnDevice:
+class MockMesh(Mock, TtnnMesh):
+    pass
+
+
+def open_mock(arch: str | None = None, mesh: tuple[int, int] = (1, 1)) -> TtnnDevice:
     """Without `arch`: the mock that this process already has, or else a Wormhole."""
-    device = shared_device("mock", lambda: Mock(BOARDS[arch or "wormhole", 1]))
+    board = BOARDS.get((arch or "wormhole", mesh[1]))
+    if board is None or mesh[0] != 1:
+        raise InputError('The only mesh that the mock has is (1, 2), of Wormholes. Use that, or device="emulator".')
+    device = shared_device("mock", lambda: Mock(board) if board.chips == 1 else MockMesh(board), mesh)
     if arch not in (None, device.arch):
         device.close()
         raise DeviceError(
@@ -140,7 +148,7 @@ def _firmware_compiler(package: Path) -> str:
     for firmware in package.glob("tt_metal/pre-compiled/*/brisc/brisc.elf"):
         if found := re.search(rb"GCC: (\(tenstorrent/sfpi[^\0]*)", firmware.read_bytes()):
             return found[1].decode()
-    raise DeviceError('This ttnn has no prebuilt firmware, which the mock needs. Run `pip install "tt-export[ttnn]"`.')
+    raise DeviceError('This ttnn has no prebuilt firmware, which the mock needs. Run `pip install ".[ttnn]"`.')
 
 
 def _placeholder(version: str) -> str:

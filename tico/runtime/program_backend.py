@@ -14,6 +14,7 @@ from tico.errors import DeviceError
 from tico.ir import Graph, Model
 from tico.lowering.calls import FUNCTIONS
 from tico.lowering.program import Download, Program, Step
+from tico.lowering.shards import each
 from tico.runtime import report
 from tico.runtime.backend import Backend, Observer, Options, Runner
 from tico.runtime.device import Device, warn
@@ -26,8 +27,6 @@ from tico.runtime.watchdog import run_within
 
 class ProgramBackend(Backend):
     def __init__(self, model: Model, options: Options) -> None:
-        if options.mesh not in (None, (1, 1)):
-            raise DeviceError(f"mesh={options.mesh} is not supported: a model runs on one chip. Leave mesh out.")
         self.device = self.open_device(options)
         super().__init__(model, replace(options, arch=self.device.arch))
         self._store = Store(self.device)
@@ -40,10 +39,23 @@ class ProgramBackend(Backend):
         raise NotImplementedError
 
     def prepare(self, graph: Graph) -> ProgramRunner:
+        if self.options.chips > 1:
+            return self._prepare_for_mesh(graph)
         program = lowering.lower(graph, self.options, self.model.state)
         self._announce(program)
         with self.device.claimed():
             runner = ProgramRunner(program, self._store, self.options)
+        self._runners.add(runner)
+        return runner
+
+    def _prepare_for_mesh(self, graph: Graph) -> ProgramRunner:
+        from tico.lowering.mesh import lower_for_mesh
+        from tico.runtime.mesh_runner import MeshRunner
+
+        lowered = lower_for_mesh(graph, self.options, self.model.state)
+        self._announce(lowered.program)
+        with self.device.claimed():
+            runner = MeshRunner(lowered, self._store, self.options)
         self._runners.add(runner)
         return runner
 
@@ -67,8 +79,10 @@ class ProgramBackend(Backend):
 class EmulatorBackend(ProgramBackend):
     def open_device(self, options: Options) -> Device:
         from tico.runtime.emulator import Emulator
+        from tico.runtime.emulator.mesh import MeshEmulator
 
-        return Emulator(options.arch or "wormhole")
+        arch = options.arch or "wormhole"
+        return Emulator(arch) if options.chips == 1 else MeshEmulator(arch, options.chips)
 
 
 class MockBackend(ProgramBackend):
@@ -77,7 +91,7 @@ class MockBackend(ProgramBackend):
 
         if options.trace:
             raise DeviceError('Capturing a trace crashes ttnn\'s mock. Check trace=True on device="emulator".')
-        return open_mock(options.arch)
+        return open_mock(options.arch, options.mesh or (1, 1))
 
 
 class TtnnBackend(ProgramBackend):
@@ -121,8 +135,8 @@ class ProgramRunner(Runner):
         """With a `hook`, which sees every step, no trace is used."""
         with self._device.claimed():
             executor = self._open_executor()
-            inputs = [tensor.detach() if tensor.requires_grad else tensor for tensor in inputs]
-            check_guard(self.program.guard, inputs)
+            inputs = [tensor.detach() if getattr(tensor, "requires_grad", False) else tensor for tensor in inputs]
+            each(check_guard, self.program.guard, inputs)
             if self._replayer is not None and hook is None:
                 return self._guarded(executor, self._replayer, inputs, None)
             return self._counted(executor, inputs, hook)

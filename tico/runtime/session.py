@@ -34,6 +34,8 @@ def load(
     mesh: tuple[int, int] | None = None,
     trace: bool = False,
     timeout: float | None = None,
+    *,
+    parallel: str = "data",
 ) -> Session:
     """Open a model on a device. Use the session in a `with` block, or close it.
 
@@ -47,9 +49,12 @@ def load(
         mesh: The rows and columns of chips.
         trace: Capture the ttnn calls once, and replay them.
         timeout: Seconds after which a stuck run ends with an error.
+        parallel: What a mesh splits over its chips: the batch (`data`) or the weights (`tensor`).
     """
     model = open_model(path_or_model)
-    options = checked_options(model, precision, fallback=fallback, arch=arch, mesh=mesh, trace=trace, timeout=timeout)
+    options = checked_options(
+        model, precision, fallback=fallback, arch=arch, mesh=mesh, trace=trace, timeout=timeout, parallel=parallel
+    )
     return Session(model, choose_device(device), options)
 
 

@@ -9,6 +9,7 @@ from weakref import WeakValueDictionary
 
 from tico.errors import DeviceError
 from tico.lowering.program import State, Weight
+from tico.lowering.shards import each, on_chip
 from tico.runtime.device import Device, Handle
 from tico.runtime.transfers import to_device
 
@@ -41,7 +42,7 @@ class Store:
         self.device.generation += 1
         spec = weight.tensor.spec
         name = getattr(weight.tensor.value, "name", "")
-        data = to_device(weight.make(), spec, f"The constant {name!r}" if name else "A constant of the model")
+        data = each(to_device, weight.make(), spec, f"The constant {name!r}" if name else "A constant of the model")
         return self.device.upload(data, spec)
 
     def state(self, state: State) -> Handle:
@@ -60,7 +61,7 @@ class Store:
             self.device.write(self._initial(state), state.tensor.spec, handle)
 
     def snapshot(self) -> dict[str, Any]:
-        return {name: self.device.download(handle) for name, (_, handle) in self._states.items()}
+        return {name: on_chip(self.device.download(handle), 0) for name, (_, handle) in self._states.items()}
 
     def restore(self, snapshot: dict[str, Any]) -> None:
         for name, (state, handle) in self._states.items():

@@ -37,14 +37,14 @@ def ttnn_directory(device: str) -> Path:
     if spec is None or spec.origin is None:
         python = f"{sys.version_info.major}.{sys.version_info.minor}"
         raise DeviceError(
-            f'device="{device}" needs ttnn, which is not installed. Install it with `pip install "tt-export[ttnn]"` '
+            f'device="{device}" needs ttnn, which is not installed. In the checkout, run `pip install ".[ttnn]"` '
             f"on Linux with Python 3.10 or 3.12, for which it has wheels (this is {python}). "
             'device="emulator" and device="cpu" work without it.'
         )
     return Path(spec.origin).parent
 
 
-def shared_device(name: str, make: Callable[[], TtnnDevice]) -> TtnnDevice:
+def shared_device(name: str, make: Callable[[], TtnnDevice], mesh: tuple[int, int] = (1, 1)) -> TtnnDevice:
     """One more share of the process's device, which `make` describes if there is none yet."""
     global _chosen
     with _choice:
@@ -53,6 +53,11 @@ def shared_device(name: str, make: Callable[[], TtnnDevice]) -> TtnnDevice:
         raise DeviceError(
             f'This process has used device="{device.name}", and ttnn chooses between its mock and a chip only once. '
             f'Use device="{name}" in another process.'
+        )
+    if device.mesh != mesh:
+        raise DeviceError(
+            f"This process has used mesh={device.mesh}, and its chips are chosen only once. "
+            f"Use mesh={mesh} in another process."
         )
     device.open()
     return device
@@ -80,8 +85,11 @@ def _environment(variables: Mapping[str, str | None]) -> Iterator[None]:
 class TtnnDevice(Device):
     """Open for as long as a session has a share of it. `variables` hold while ttnn starts; None unsets one."""
 
-    def __init__(self, name: str, variables: Mapping[str, str | None], *, can_trace: bool = False) -> None:
+    def __init__(
+        self, name: str, variables: Mapping[str, str | None], *, can_trace: bool = False, mesh: tuple[int, int] = (1, 1)
+    ) -> None:
         super().__init__()
+        self.mesh = mesh
         self.name = name
         self.can_trace = can_trace
         self.ttnn: Any = None
@@ -119,8 +127,11 @@ class TtnnDevice(Device):
             importlib.import_module("loguru").logger.disable("ttnn")
             self.ttnn = importlib.import_module("ttnn")
         trace_bytes = _TRACE_BYTES if self.can_trace else 0
-        self.handle = self.ttnn.open_device(device_id=0, l1_small_size=L1_SMALL_BYTES, trace_region_size=trace_bytes)
+        self.handle = self._open(l1_small_size=L1_SMALL_BYTES, trace_region_size=trace_bytes)
         self.arch = self.handle.arch().name.lower().removesuffix("_b0")
+
+    def _open(self, **sizes: int) -> Handle:
+        return self.ttnn.open_device(device_id=0, **sizes)
 
     def _stop(self) -> None:
         handle, self.handle = self.handle, None

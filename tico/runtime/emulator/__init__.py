@@ -3,8 +3,19 @@
 Each ttnn function has its meaning in the file of its family, as a function of torch tensors. `core` does the rest.
 """
 
-from tico.runtime.emulator import attention, conv, elementwise, matmul, movement, norm, reduction
+from tico.runtime.emulator import attention, conv, elementwise, matmul, mesh, movement, norm, reduction
 from tico.runtime.emulator.core import Emulator
 from tico.runtime.emulator.table import EMULATIONS
 
-__all__ = ["EMULATIONS", "Emulator", "attention", "conv", "elementwise", "matmul", "movement", "norm", "reduction"]
+__all__ = [
+    "EMULATIONS",
+    "Emulator",
+    "attention",
+    "conv",
+    "elementwise",
+    "matmul",
+    "mesh",
+    "movement",
+    "norm",
+    "reduction",
+]
