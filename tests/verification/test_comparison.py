@@ -69,13 +69,15 @@ def test_a_tolerance_replaces_only_the_bounds_that_it_gives():
             tico.Tolerance(**bad)
 
 
-@pytest.mark.parametrize("device", ["cpu", "emulator"])
-def test_an_output_that_is_only_rounding_error_passes(device):
-    x = torch.randn(16, 64)
-    report = assert_matches(Function(lambda x: nn.functional.layer_norm(x, [64]).mean(-1)), (x,), device=device)
-    assert report.outputs[0].rel_l2 > 0.1  # no relative bound could hold
-    wrong = tico.convert(Function(lambda x: x.mean(-1)), (x,))
-    assert not tico.verify(Function(lambda x: nn.functional.layer_norm(x, [64]).mean(-1)), wrong, (x,), device=device)
+@pytest.mark.parametrize(
+    ("device", "dtype"), [("cpu", torch.float32), ("emulator", torch.float32), ("cpu", torch.bfloat16)]
+)
+def test_an_output_that_is_only_rounding_error_passes(device, dtype):
+    module, x = Function(lambda x: nn.functional.layer_norm(x, [64]).mean(-1)), torch.randn(16, 64, dtype=dtype)
+    report = assert_matches(module, (x,), device=device)
+    if dtype is torch.float32:
+        assert report.outputs[0].rel_l2 > 0.1 and "rounding alone" in str(report)
+    assert not tico.verify(module, tico.convert(Function(lambda x: x.mean(-1)), (x,)), (x,), device=device)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -259,3 +259,12 @@ def test_isolated_errors_do_not_inherit(net, monkeypatch):
     layers = tico.verify(module, tico.convert(module, args), args, device="emulator").layers
     assert [layer.source.module for layer in layers if not layer.isolated.passed] == ["conv"]
     assert sum(not layer.accumulated.passed for layer in layers) > 3
+
+
+def test_layers_find_their_counterparts_in_a_file_from_an_exported_program():
+    module = Function(lambda x: x.sin().reshape(4, 6).cumsum(0).view(6, 4).cumsum(0).view(4, 6).cumsum(0).view(6, 4))
+    args = (torch.randn(24),)
+    report = tico.verify(
+        module, tico.convert_from_exported_program(torch.export.export(module, args)), args, layers=True
+    )
+    assert len(report.layers) == 8 and all(layer.accumulated.passed for layer in report.layers)

@@ -105,13 +105,23 @@ def _changed_weights(file: Model, fresh: Model) -> list[str]:
 class Export:
     """The stages of a new export of the module, each held to the same trial on cpu."""
 
+    file: Model
     captured: ExportedProgram
     passes: Sequence[PassBase] | None
     trial: Trial
 
     @cached_property
     def program(self) -> ExportedProgram:
-        return decomposed(self.captured, ours=True)
+        """A file from an ExportedProgram was traced twice, which renames nodes. This follows the file's names."""
+        origins = {x.origin.node for node in self.file.main.graph.nodes for x in node.outputs if x.origin}
+
+        def missing(program: ExportedProgram) -> int:
+            return len(origins - {node.name for node in program.graph.nodes})
+
+        program = decomposed(self.captured, ours=True)
+        if program is self.captured and missing(program):
+            return min(program, decomposed(self.captured, ours=False), key=missing)
+        return program
 
     @cached_property
     def reference(self) -> tuple[bool, list[Tensors]]:
@@ -171,8 +181,8 @@ class Export:
             layers = compare_layers(session, self.trial.expected.inputs, self.reference[1], self.trial.tolerance)
         return located(first_wrong(layers))
 
-    def blame(self, file: Model, place: Divergence) -> Divergence:
-        """`file` is wrong on cpu, first at `place`. The program is used up."""
+    def blame(self, place: Divergence) -> Divergence:
+        """The file is wrong on cpu, first at `place`. The program is used up."""
         if not self.reference[0]:
             return self._blame_capture()
         if found := self._blame_passes(place):
@@ -198,7 +208,7 @@ class Export:
         if not self.trial.passes(written(fresh, fold=False)):
             why = "the writer: the graph is right until it is spelled out in Circle's builtins and stored"
             return _blamed(place, "writer", place.source.op, why)
-        if changed := _changed_weights(file, written(fresh, fold=False)):
+        if changed := _changed_weights(self.file, written(fresh, fold=False)):
             others = f" and {len(changed) - 1} more" * (len(changed) > 1)
             why = f"the weights: the file's {changed[0]}{others} differ from the module's. Export again"
             return _blamed(place, "weight", changed[0], why)

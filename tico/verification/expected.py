@@ -103,13 +103,11 @@ def run_module(module: torch.nn.Module, model: Model, examples: Examples) -> Exp
 
 
 def rounding_noise(module: torch.nn.Module, model: Model, examples: Examples, results: Results) -> dict[str, float]:
-    """How far each float32 result lies from the one in float64. Empty if the module cannot compute in that."""
+    """How far each result lies from the one in float64. Empty if the module cannot compute in that."""
 
     def widened(tensor: Tensor) -> Tensor:
-        return tensor.detach().to(torch.float64 if tensor.dtype is torch.float32 else tensor.dtype, copy=True)
+        return tensor.detach().to(torch.float64 if tensor.is_floating_point() else tensor.dtype, copy=True)
 
-    if not any(tensor.dtype is torch.float32 for tensor in results.values()):
-        return {}
     try:
         stored = {name: widened(tensor) for name, tensor in (*module.named_parameters(), *module.named_buffers())}
         wide = pytree.tree_map_only(Tensor, widened, examples)
@@ -121,7 +119,7 @@ def rounding_noise(module: torch.nn.Module, model: Model, examples: Examples, re
     return {
         name: 2 * float((exact[name] - tensor).nan_to_num(0, 0, 0).abs().mean())
         for name, tensor in results.items()
-        if tensor.dtype is torch.float32 and tensor.numel() and exact[name].shape == tensor.shape
+        if tensor.is_floating_point() and tensor.numel() and exact[name].shape == tensor.shape
     }
 
 

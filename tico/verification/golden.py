@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from tico.circle_model import CircleModel, open_model
-from tico.errors import InputError, TicoError
+from tico.errors import InputError
 from tico.files import PathLike
 from tico.ir import Model
 from tico.passes import PassBase
@@ -83,15 +83,20 @@ class Verification:
                 {**self.options, "device": session.device},
             )
             outputs = trial.run(session)
-            compared = trial.judge(outputs)
-            if not all(output.passed for output in compared) and self._measure_noise():
-                compared = trial.judge(outputs)
-            report = Report(session.device, compared, "", " and ".join(precisions), trial.tolerance)
+            strictly = replace(trial, expected=replace(expected, noise={})).judge(outputs)
+            report = Report(session.device, strictly, "", " and ".join(precisions), trial.tolerance)
+            if not report.passed and self._measure_noise():
+                report.outputs = trial.judge(outputs)
+                report.notes += [
+                    f"{old.name} misses the bounds, but rounding alone moves PyTorch's own result about as far."
+                    for old, new in zip(strictly, report.outputs)
+                    if new.passed and not old.passed
+                ]
             if self.layers or not report.passed:
                 try:
                     self._diagnose(report, trial, session, blame)
-                except TicoError as error:  # the verdict stands without it
-                    report.notes.append(f"The diagnosis stopped early. {error}")
+                except Exception as error:  # the verdict stands without it
+                    report.notes.append(f"The diagnosis stopped early. {type(error).__name__}: {error}")
         return report
 
     def _measure_noise(self) -> bool:
@@ -117,7 +122,7 @@ class Verification:
 
         export = None
         if self.module is not None:
-            export = Export(recapture(self.module, file.main, self.examples), self.passes, cpu)
+            export = Export(file, recapture(self.module, file.main, self.examples), self.passes, cpu)
             tensors = export.reference[1]
         elif file_is_right and not on_cpu:
             tensors = [self._cpu_tensors(inputs, call) for call in range(len(trial.expected.calls))]
@@ -127,6 +132,8 @@ class Verification:
             return
 
         report.layers = compare_layers(session, inputs, tensors, trial.tolerance)
+        if not report.layers:
+            report.notes.append("No intermediate value of the file has a counterpart in PyTorch.")
         if report.passed:
             return
         report.divergence = place = located(first_wrong(report.layers))
@@ -134,7 +141,7 @@ class Verification:
         if blame and file_is_right:
             report.divergence = blame_device(trial, self.model, place)
         elif blame and export is not None:
-            report.divergence = export.blame(file, place)
+            report.divergence = export.blame(place)
 
     def _cpu_tensors(self, inputs: list[torch.Tensor], call: int) -> Tensors:
         tensors: Tensors = {}

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tico.circle import read_model, write_model
@@ -55,8 +56,12 @@ class Trial:
 
     def _noise(self, name: str, expected: Tensor) -> float:
         noise = self.expected.noise.get(name, 0.0)
+        if not noise or given_bounds(self.given):
+            return 0.0
+        is_all_noise = noise >= 0.5 * float(expected.abs().mean())
+        if expected.dtype is not torch.float32:  # a half float's bounds already allow for its rounding
+            return noise * is_all_noise
         # A result that is nothing but rounding error grows with the rounding. Any other keeps its bounds.
-        is_all_noise = noise > 0 and noise >= 0.5 * float(expected.abs().mean())
         return noise * _COARSER.get(self.grade, 2**16) if is_all_noise else noise
 
     def judge(self, calls: Iterable[Sequence[Tensor]]) -> list[Comparison]:
