@@ -24,6 +24,7 @@ def _options():
     parser.add_argument("--results", type=Path, default=ROOT / "generated/conformance.jsonl", help="one line an entry")
     parser.add_argument("--resume", action="store_true", help="keep earlier results, but for wrong ones")
     parser.add_argument("--every-sample", action="store_true", help="go on with an entry however often it is refused")
+    parser.add_argument("--most", type=int, metavar="N", help="take a seeded choice of N samples from a larger entry")
     return parser.parse_args()
 
 
@@ -43,9 +44,9 @@ def main():
     outcomes = _earlier(options.results) if options.resume else {}
     options.results.parent.mkdir(parents=True, exist_ok=True)
     for name in names:
-        if name in outcomes and not outcomes[name].faults:
+        if name in outcomes and not outcomes[name].faults and (options.most or not outcomes[name].left_out):
             continue
-        outcomes[name] = outcome = run_entry(entries()[name], options.every_sample)
+        outcomes[name] = outcome = run_entry(entries()[name], options.every_sample, options.most)
         with options.results.open("a") as file:
             print(json.dumps(asdict(outcome)), file=file)
         details = [*outcome.faults, *outcome.refusals][:1]

@@ -44,6 +44,7 @@ def _refusals(outcomes):
 def page(outcomes):
     statuses = Counter(outcome.status for outcome in outcomes)
     differing = [outcome for outcome in outcomes if outcome.litert_differences]
+    sampled = [outcome for outcome in outcomes if outcome.status == "sampled"]
     passed = sum(outcome.passed for outcome in outcomes)
     agreed = sum(outcome.litert_agreed for outcome in outcomes)
     differed = sum(len(outcome.litert_differences) for outcome in outcomes)
@@ -52,6 +53,8 @@ def page(outcomes):
         litert=version("ai-edge-litert"),
         entries=len(outcomes),
         passed=statuses["passed"],
+        sampled=statuses["sampled"],
+        sampled_names=_names(f"{o.name} ({o.passed} of {o.passed + o.left_out})" for o in sampled) or "None.",
         refused=statuses["refused"],
         wrong=statuses["wrong"],
         without=statuses["no samples"],

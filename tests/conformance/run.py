@@ -38,6 +38,8 @@ class Outcome:
     samples: int = 0
     passed: int = 0
     untried: int = 0
+    left_out: int = 0
+    """By a limit on the samples of an entry."""
     refusals: list = field(default_factory=list)
     faults: list = field(default_factory=list)
     """Wrong values, and errors other than a refusal at export."""
@@ -52,7 +54,9 @@ class Outcome:
             return "wrong"
         if not self.samples:
             return "no samples"
-        return "passed" if self.passed == self.samples else "refused"
+        if self.passed < self.samples:
+            return "refused"
+        return "sampled" if self.left_out else "passed"
 
 
 def _reason(error):
@@ -153,6 +157,7 @@ def run_entry(entry, every_sample=False, most=None):
         warnings.simplefilter("ignore")
         calls = [call for dtype in DTYPES if dtype in entry.supported_dtypes("cpu") for call in calls_of(entry, dtype)]
         if most and len(calls) > most:
+            outcome.left_out = len(calls) - most
             calls = random.Random(0).sample(calls, most)
         outcome.samples = len(calls)
         _run_calls(outcome, calls, Path(folder) / "calls.circle", every_sample)

@@ -12,6 +12,11 @@ from tico.ir.ops.declare import with_dim
 
 def checked(g: Builder, index: Value, size: Dim) -> Value:
     """As int32. Running fails for an index out of range, which arithmetic on it could otherwise hide."""
+    for reader in index.uses:  # every layer of a model writes its cache at the same places
+        count = reader.inputs[0].made_by(ops.RANGE)
+        is_iota = count is not None and count.attrs == {"start": 0, "limit": size, "delta": 1}
+        if reader.op is ops.GATHER and is_iota and reader.output.type == (index.shape, DType.INT32):
+            return reader.output
     return g.gather(g.iota(size), index, 0)
 
 
@@ -54,7 +59,8 @@ def replaced(g: Builder, x: Value, axis: int, places: Value, updates: Value) -> 
     if updates.shape[axis] == 1:
         written = hits(g, places, size)
     else:
-        written = _last_updates(g, *_in_order(g, places), size=size)
+        ordered, numbers = _in_order(g, places)
+        written = _last_updates(g, ordered, numbers, size)
         updates = _fetched(g, updates, written, axis)
     return g.select(along(g, g.greater(written, 0), x, axis), updates, x)
 
