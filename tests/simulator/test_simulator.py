@@ -1,6 +1,9 @@
 """Small models through `device="ttnn"`, against PyTorch. Those named quick are the ones that CI runs."""
 
+import importlib.metadata
 import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -8,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import tico
+from tico.jobs.emit import emit_file
 
 pytestmark = pytest.mark.skipif(
     not os.environ.get("TT_METAL_SIMULATOR"), reason="needs the simulator: run `python -m tests.simulator`"
@@ -38,6 +42,19 @@ def on_simulator(module, *args):
     assert report["launches"] > 0
     with torch.no_grad():
         return result, module(*args)
+
+
+def test_an_emitted_script_gives_the_right_numbers(tmp_path):
+    """It comes first, so that this process has not started a simulator of its own yet."""
+    module, x = nn.Sequential(nn.Linear(20, 24), nn.ReLU(), nn.Linear(24, 10)).eval(), randn(4, 20)
+    tico.convert(module, (x,)).save(tmp_path / "model.circle")
+    torch.save({"input": x}, tmp_path / "in.pt")
+    emit_file(str(tmp_path / "model.circle"), str(tmp_path), ttnn_version=importlib.metadata.version("ttnn"))
+    # The simulator's socket is named by this variable, and this process needs its own later.
+    environment = os.environ | {"NNG_SOCKET_NAME": f"emitted{os.getpid()}"}
+    subprocess.run([sys.executable, "ttnn_model.py", "in.pt", "out.pt"], cwd=tmp_path, env=environment, check=True)
+    (actual,) = torch.load(tmp_path / "out.pt", weights_only=True).values()
+    assert (actual - module(x)).abs().max() <= 0.02 * module(x).abs().max()
 
 
 MOVES = {

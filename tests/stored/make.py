@@ -14,7 +14,9 @@ from torch.utils._pytree import tree_leaves
 
 import tico
 from tests.support import Function
+from tico import precision
 from tico.circle import FORMAT_VERSION
+from tico.circle_model import open_model
 
 
 def convolution(m, image):
@@ -44,6 +46,8 @@ def cases():
     sizes = {"args": ({0: torch.export.Dim("batch"), 1: torch.export.Dim("length", min=3, max=99)},)}
     module = Function(lambda m, x: m.layer(x[:, 1:]).flatten(1), layer=nn.Linear(4, 3))
     yield "dynamic", module, [(torch.randn(2, 5, 4),), (torch.randn(3, 9, 4),)], sizes
+    layers = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 8)).eval()
+    yield "precision", layers, [(torch.randn(2, 16),) for _ in range(2)], None
 
 
 if __name__ == "__main__":
@@ -52,7 +56,10 @@ if __name__ == "__main__":
     folder.mkdir(exist_ok=True)
     for name, module, calls, dynamic_shapes in cases():
         if not (path := folder / f"{name}.circle").exists():
-            tico.convert(module, calls[0], dynamic_shapes=dynamic_shapes).save(path)
+            model = tico.convert(module, calls[0], dynamic_shapes=dynamic_shapes)
+            if name == "precision":
+                precision.store(open_model(model), {"0": "bfp8", "2": "bfp4"}, min_pcc=0.99)
+            model.save(path)
             tensors = {}
             for call, args in enumerate(calls):
                 tensors |= {f"input.{call}.{place}": x.clone() for place, x in enumerate(args)}

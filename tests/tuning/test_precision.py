@@ -1,12 +1,16 @@
 """Formats by module path, the choice that a file stores, and the search for one."""
 
 import inspect
+import re
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import tico
+from tests.support import ROOT
 from tests.zoo import ZOO
 from tico import precision
 from tico.circle_model import open_model
@@ -147,3 +151,40 @@ def test_a_search_that_cannot_work_stores_nothing(calibration, min_pcc, message)
     with pytest.raises(tico.InputError, match=message):
         tico.choose_precision(model, calibration, min_pcc)
     assert set(matrices(model).values()) == {"BFLOAT16"}
+
+
+def test_the_stored_file_of_the_first_release_keeps_its_choice():
+    path = ROOT / "tests/stored/v1/precision.circle"
+    assert matrices(path) == {(16, 32): "BFLOAT8_B", (32, 8): "BFLOAT4_B"}
+
+
+SAMPLE = ROOT / "samples/small_cnn.py"
+
+
+def test_the_command_line_chooses_stores_and_overrules(tt_export):
+    tt_export(SAMPLE, "-o", "plain.circle", "--no-verify")
+    (image,) = open_model("plain.circle").main.graph.inputs
+    np.save("image.npy", torch.rand(image.static_shape).numpy())
+    auto = ["--precision", "auto", "--calibration", "image.npy"]
+    assert "on 1 calibration input" in tt_export(SAMPLE, "-o", "m.circle", *auto, "--min-pcc", "0.9").output
+    assert "Precision: bfp" in tt_export("inspect", "m.circle").output
+    assert re.search("bfloat[48]_b", tt_export("inspect", "m.circle", "--program").output)
+    listing = tt_export("inspect", "m.circle", "--program", "--precision", "bf16").output
+    assert not re.search("bfloat[48]_b", listing)
+    assert (
+        "nothing smaller" in tt_export(SAMPLE, "-o", "no.circle", *auto, "--min-pcc", "0.99999999999", status=1).output
+    )
+    assert not Path("no.circle").exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--precision", "nowhere=bfp8"], "module 'nowhere'"),
+        (["--precision", "int8"], "MODULE=FORMAT"),
+        (["--precision", "bfp8", "--precision", "bfp4"], "Keep one"),
+        (["--min-pcc", "0.9"], "are for --precision auto"),
+    ],
+)
+def test_the_command_line_explains_a_wrong_precision(tt_export, options, message):
+    assert message in tt_export(SAMPLE, "-o", "m.circle", *options, status=2).output

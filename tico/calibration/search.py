@@ -29,7 +29,8 @@ Sample = Sequence[Tensor]
 
 MIN_PCC = 0.99
 _BITS = {"bf16": 16, "bfp8": 8.5, "bfp4": 4.5}
-_SHARE = 0.4
+_MOST_GRADIENTS = 4
+_SHARE = 0.25
 """Of the error that the bound allows beyond bf16's own, what calibration may use. The rest is for unseen inputs."""
 _MEASURE_ONLY = Tolerance(max_error=math.inf, rel_l2=math.inf, min_pcc=-1.0)
 
@@ -84,7 +85,7 @@ def choose(model: Model, samples: Sequence[Sample], min_pcc: float) -> Choice:
             "Lower the bound, or use precision fp32."
         )
     allowed = loss + _SHARE * (1 - min_pcc - loss)
-    groups = groups_of(graph_for(model.main, sizes_of(model.main, samples[0])), model.state, samples[0])
+    groups = groups_of(model, samples[:: math.ceil(len(samples) / _MOST_GRADIENTS)])
     steps = _steps(groups)
     good, bad = 0, len(steps) + 1
     while bad - good > 1:

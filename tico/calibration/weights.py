@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from tico.errors import TicoError
-from tico.ir import Data, Graph, Node, Value, ops
+from tico.ir import Data, Graph, Model, Node, Value, ops
 from tico.kernels import run_node
 from tico.lowering.formats import WEIGHT_FORMATS
 from tico.lowering.fusion import fuse
 from tico.lowering.overrides import PRODUCTS, Owners
 from tico.runtime.emulator.formats import rounded
+from tico.runtime.inputs import graph_for, sizes_of
 
 SMALLER = ("bfp8", "bfp4")
 
@@ -30,15 +31,19 @@ class Group:
     """For each smaller format, the squared relative error that it is expected to add to the outputs."""
 
 
-def groups_of(graph: Graph, state: Mapping[str, Data], inputs: Sequence[Tensor]) -> list[Group]:
-    """`graph` has concrete shapes, and is rewritten on the way."""
-    owners = Owners(graph)
-    products = [node for node in graph.nodes if node.op in PRODUCTS and _is_matrix(node.inputs[1])]
-    slopes = _slopes(graph, state, inputs, products)
+def groups_of(model: Model, samples: Sequence[Sequence[Tensor]]) -> list[Group]:
+    slopes: dict[Hashable, Tensor] = {}
+    for seed, inputs in enumerate(samples):
+        graph = graph_for(model.main, sizes_of(model.main, inputs))
+        owners = Owners(graph)
+        products = [node for node in graph.nodes if node.op in PRODUCTS and _is_matrix(node.inputs[1])]
+        for node, slope in _slopes(graph, model.state, inputs, products, seed).items():
+            key = _identity(node)
+            slopes[key] = slopes[key].hypot_(slope) if key in slopes else slope
     groups: dict[str, Group] = defaultdict(lambda: Group(set(), 0, dict.fromkeys(SMALLER, 0.0)))
-    for node in products:
-        group = groups[node.source.module]
-        _add(group, Group({node.source.module}, int(node.inputs[1].numel), _harm(node, slopes.pop(node, None))))
+    for key, node in {_identity(node): node for node in products}.items():
+        module = node.source.module
+        _add(groups[module], Group({module}, int(node.inputs[1].numel), _harm(node, slopes.pop(key, None))))
     fuse(graph, "bf16")
     for node in graph.nodes:
         first, *others = sorted(owners.of(node.inputs[1]) & set(groups) if len(node.inputs) > 1 else ()) or [""]
@@ -53,6 +58,13 @@ def _is_matrix(weight: Value) -> bool:
     return weight.data is not None and weight.dtype.is_float and weight.rank > 1
 
 
+def _identity(product: Node) -> Hashable:
+    """The same for a layer that runs several times, and in the graphs of other sizes."""
+    data = product.inputs[1].data
+    assert data is not None
+    return product.source.module, data.key, data.shape
+
+
 def _add(group: Group, other: Group) -> None:
     group.modules |= other.modules
     group.elements += other.elements
@@ -65,8 +77,8 @@ def _constant(value: Value) -> Tensor:
 
 
 def _slopes(
-    graph: Graph, state: Mapping[str, Data], inputs: Sequence[Tensor], products: Sequence[Node]
-) -> dict[Node, Tensor | None]:
+    graph: Graph, state: Mapping[str, Data], inputs: Sequence[Tensor], products: Sequence[Node], seed: int
+) -> dict[Node, Tensor]:
     """The gradient at each weight of a random projection of the outputs, each scaled to norm 1 about its mean.
 
     Its square is, on average, how much a change of that one number moves the outputs.
@@ -81,14 +93,15 @@ def _slopes(
                 if node in leaves:
                     operands[1] = leaves[node]
                 known.update(zip(node.outputs, run_node(node, operands)))
-            projection = _projection(known[x] for x in graph.outputs if x in known and known[x].requires_grad)
-            return dict(zip(leaves, torch.autograd.grad(projection, list(leaves.values()), allow_unused=True)))
+            outputs = [known[x] for x in graph.outputs if x in known and known[x].requires_grad]
+            found = torch.autograd.grad(_projection(outputs, seed), list(leaves.values()), allow_unused=True)
+            return {node: slope.float().clone() for node, slope in zip(leaves, found) if slope is not None}
         except (RuntimeError, TicoError):
             return {}  # Not every kernel has a gradient. The search still measures what it chooses.
 
 
-def _projection(outputs: Iterable[Tensor]) -> Tensor:
-    generator, total = torch.Generator().manual_seed(0), torch.zeros(())
+def _projection(outputs: Iterable[Tensor], seed: int) -> Tensor:
+    generator, total = torch.Generator().manual_seed(seed), torch.zeros(())
     for output in outputs:
         finite = output[output.isfinite()].float()
         spread = (finite - finite.mean()).norm().item() or finite.norm().item() or 1.0

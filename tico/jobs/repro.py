@@ -78,6 +78,8 @@ def write_problems(problems: Sequence[Problem], folder: Path, device: str, optio
     stems = [re.sub(r"\W", "_", name.lower()) for name in names]
     prepare_folder(folder, (name for stem in stems for name in (f"{stem}.md", f"test_{stem}.py", f"{stem}.pt")), force)
     environment, lines = _environment(device, options), []
+    if device == "ttnn" and os.environ.get("TT_METAL_SIMULATOR"):
+        device = "a simulator"
     for problem, stem in zip(problems, stems):
         doing(f"Trying the reproducer {stem}")
         _write(test := folder / f"test_{stem}.py", reproducer_text(problem, stem))

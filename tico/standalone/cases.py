@@ -108,7 +108,7 @@ def emulated(call: Call, numbers: Mapping[DeviceTensor, Tensor]) -> list[Tensor]
     args, kwargs = map_tensors((call.args, own), lambda tensor: rounded(numbers[tensor], tensor.dtype))
     try:
         found = EMULATIONS[call.function](*args, **kwargs)
-    except (Fault, RuntimeError, IndexError, TypeError):
+    except (Fault, RuntimeError, LookupError, TypeError, ValueError):
         return None
     parts = found if isinstance(found, tuple) else (found,)
     if call.results:

@@ -50,7 +50,8 @@ def _body(problem: Problem) -> Iterator[str]:
         yield from call_lines("raise NotImplementedError", (wish,), {}, 2)
         return
     yield from call_lines(f"{'results = ' * bool(case.expected)}{case.function}", case.args, case.kwargs, 2)
-    yield "check(results)" if case.expected else "ttnn.synchronize_device(device)"
+    if case.expected:
+        yield "check(results)"
 
 
 def _operand_lines(operand: Operand, seed: int) -> Iterator[str]:

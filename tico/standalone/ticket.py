@@ -36,7 +36,7 @@ def ticket_text(problem: Problem, stem: str, device: str, arch: str, outcome: Ou
         *call,
         _table(("Operand", "Shape", "Dtype", "Layout", "Memory", "Values"), map(_row, case.operands)),
         "## Reproduce",
-        _code([f"{'tt-export mock ' * (device == 'mock')}pytest test_{stem}.py"], "sh"),
+        _code([f"pytest test_{stem}.py", f"tt-export mock pytest test_{stem}.py  # without a card"], "sh"),
         *_outcome(problem, device, outcome),
         "## Where the model has it",
         _code(_uses(problem)),
