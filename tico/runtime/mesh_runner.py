@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -57,7 +58,7 @@ def _dealt(x: torch.Tensor, rows: int, chips: int) -> Any:
 
 
 def _joined(result: Any, split: Split, rows: int, chips: int) -> torch.Tensor:
-    parts, local = [on_chip(result, chip) for chip in range(chips)], split._replace(count=rows)
+    parts, local = [on_chip(result, chip) for chip in range(chips)], replace(split, count=rows)
     shape = parts[0].shape
     whole = torch.cat([part.reshape(local.unfolded(shape)) for part in parts], 1)[:, : split.count]
     return whole.reshape(local.resized(shape, split.count)).contiguous()

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 from tico.ir import Node, Op, Value, ops
 
 
-class Split(NamedTuple):
+@dataclass(frozen=True)
+class Split:
     """A tensor in `count` parts: index `i` on `axis` belongs to part `i // run % count`.
 
     So the parts survive a reshape that merges their axis with its neighbours.
@@ -68,12 +69,12 @@ def operand_splits(node: Node, split: Split) -> list[Split | None] | None:
     if axes is None:
         return None
     axes = [*axes, *[None] * len(node.inputs)][: len(node.inputs)]
-    splits = [None if axis is None else split._replace(axis=axis) for axis in axes]
+    splits = [None if axis is None else replace(split, axis=axis) for axis in axes]
     if node.op is ops.ATTENTION and split.axis == 1 and splits[1] is not None:
         run, rest = divmod(split.run * node.inputs[1].static_shape[1], node.output.static_shape[1])
         if rest:
             return None  # queries on two chips would share a key head
-        splits[1:3] = [split._replace(run=run)] * 2
+        splits[1:3] = [replace(split, run=run)] * 2
     return splits if all(part is None or part.fits(x) for x, part in zip(node.inputs, splits)) else None
 
 

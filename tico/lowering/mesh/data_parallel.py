@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tico.errors import DeviceError
 from tico.ir import Graph, Node, Value, ops
@@ -60,7 +60,7 @@ def _result_split(node: Node, splits: dict[Value, Split]) -> Split:
     if node.op is ops.RESHAPE:
         candidates = [reshaped(splits[x], x, node.output)]
     else:
-        candidates = [splits[x]._replace(axis=axis) for axis in range(node.output.rank)]
+        candidates = [replace(splits[x], axis=axis) for axis in range(node.output.rank)]
     for split in filter(None, candidates):
         asked = operand_splits(node, split)
         if asked is not None and all(splits.get(operand, part) == part for operand, part in zip(node.inputs, asked)):
