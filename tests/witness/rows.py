@@ -1,10 +1,11 @@
 """A row is one ttnn call, which any device can run."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from tico.lowering.calls import FUNCTIONS, Calls
+from tico.lowering.calls.decoding import on_one_core
 from tico.lowering.specs import BFLOAT16, DRAM, TILE, DataType, Layout, Memory, Spec
 from tico.runtime.emulator.formats import rounded
 from tico.runtime.executor import Executor
@@ -76,7 +77,11 @@ class Row:
         """A Program whose last call is this row's; with `into`, it writes into a tensor made beforehand."""
         tt, tensors = Calls(), []
         for place, (operand, data) in enumerate(zip(self.operands, self.samples())):
-            tensors.append(tt.weight(place, data.clone, operand.spec))
+            if operand.memory is Memory.SHARDED:
+                plain = tt.weight(place, data.clone, replace(operand.spec, memory=DRAM))
+                tensors.append(tt.to_memory_config(plain, on_one_core(operand.shape[-1])))
+            else:
+                tensors.append(tt.weight(place, data.clone, operand.spec))
         args, kwargs = self.arguments(tensors)
         function = FUNCTIONS[self.function]
         if into:

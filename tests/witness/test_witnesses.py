@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.witness import attention, conv, elementwise, matmul, movement, norm, reduction
+from tests.witness import attention, conv, decoding, elementwise, matmul, movement, norm, reduction
 from tests.witness.random_rows import random_rows
 from tests.witness.rows import T
 from tests.witness.rows import row as call_of
@@ -17,7 +17,9 @@ from tico.runtime.mock import open_mock
 from tico.runtime.store import Store
 from tico.runtime.transfers import to_device
 
-ROWS = [row for family in (elementwise, movement, reduction, matmul, norm, attention, conv) for row in family.ROWS]
+ROWS = [
+    row for family in (elementwise, movement, reduction, matmul, norm, attention, decoding, conv) for row in family.ROWS
+]
 # One rounding of the result, and the order of a sum.
 TOLERANCES = {FLOAT32: 1e-5, BFLOAT16: 2**-8, BFLOAT8_B: 2**-6}
 

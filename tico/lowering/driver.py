@@ -10,7 +10,7 @@ from tico.errors import TicoError
 from tico.ir import Data, Graph, Node, Value, ops
 from tico.ir.spellings import spell
 from tico.lowering import l1
-from tico.lowering.calls import Refused, shared_operand
+from tico.lowering.calls import Refused, shared_operand, written_operand
 from tico.lowering.constants import FoldingBuilder, folded
 from tico.lowering.formats import Formats
 from tico.lowering.layouts import note_wishes
@@ -51,7 +51,8 @@ class Driver:
         """Write each state's new value into its buffer, having first saved what is still to be read from those."""
         tt = self.tt
         new = {state: tt.tiles(after[name], dtype=state.dtype) for name, state in states.items()}
-        changed = {state: tensor for state, tensor in new.items() if tensor is not state}
+        in_place = {call.results[0]: written_operand(call) for call in tt.program.calls}
+        changed = {state: tensor for state, tensor in new.items() if state not in (tensor, in_place.get(tensor))}
         if not changed:
             return
         stale = set(changed)

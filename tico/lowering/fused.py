@@ -75,3 +75,14 @@ def ALL_REDUCE(x: Value) -> Type:
 def ROTARY(x: Value, cos: Value, sin: Value) -> Type:
     """`x * cos + rotate_half(x) * sin`, for x [B, H, S, D] and tables that broadcast to it."""
     return x.type
+
+
+@fused
+def CACHED_ATTENTION(
+    x: Value, keys: Value, values: Value, position: Value, *tables: Value, heads: int, scale: float
+) -> list[Type]:
+    """For one token's Q, K and V side by side: its attention [1, 1, H, D], and the two states with K and V written in.
+
+    `tables` are ROTARY's, for Q and K. Nothing else reads the states' old values.
+    """
+    return [Type((1, 1, heads, keys.shape[3]), x.dtype), keys.type, values.type]

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tico.ir import DType, Graph, Node, Value, ops
+from tico.lowering.fused import CACHED_ATTENTION
 
 _MAY_GROW = {
     *(ops.ADD, ops.SUB, ops.MUL, ops.DIV, ops.FLOOR_DIV, ops.POW, ops.SQUARE, ops.NEG, ops.ABS),
@@ -58,6 +59,8 @@ def _limits(node: Node) -> Iterator[Limit]:
     elif node.op in (ops.GATHER_ND, ops.SCATTER_ND):
         x, indices = node.inputs if node.op is ops.GATHER_ND else (node.output, node.inputs[0])
         yield Limit(node, indices, x.static_shape[: indices.static_shape[-1]])
+    elif node.op is CACHED_ATTENTION:
+        yield Limit(node, node.inputs[3], (node.inputs[1].static_shape[2],))
     from_float = node.op is ops.CAST and node.inputs[0].dtype.is_float
     if node.output.dtype is DType.INT64 and (node.op in _MAY_GROW or from_float):
         yield Limit(node, node.output)

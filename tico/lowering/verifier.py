@@ -18,6 +18,7 @@ _COMPUTE_CONFIGS = {
     "ttnn.rms_norm": "compute_kernel_config",
     "ttnn.softmax": "compute_kernel_config",
     "ttnn.transformer.scaled_dot_product_attention": "compute_kernel_config",
+    "ttnn.transformer.scaled_dot_product_attention_decode": "compute_kernel_config",
     "ttnn.conv2d": "compute_config",
     "ttnn.conv_transpose2d": "compute_config",
 }

@@ -7,7 +7,7 @@ To add a function, write three things, each in the file named after its family:
 3. a row in `tests/witness/`, which holds both to the mock and to ttnn's golden function.
 """
 
-from tico.lowering.calls import attention, collective, conv, elementwise, matmul, movement, norm, reduction
+from tico.lowering.calls import attention, collective, conv, decoding, elementwise, matmul, movement, norm, reduction
 from tico.lowering.calls.builder import Calls
 from tico.lowering.calls.table import (
     FUNCTIONS,
@@ -26,6 +26,7 @@ __all__ = [
     "attention",
     "collective",
     "conv",
+    "decoding",
     "elementwise",
     "matmul",
     "movement",

@@ -76,12 +76,15 @@ def concatenate_heads(x: Spec) -> Spec:
 
 
 @declares("ttnn.experimental.rotary_embedding_hf")
-def rotary_embedding_hf(x: Spec, cos: Spec, sin: Spec, *, compute_kernel_config: Symbol | None = None) -> Spec:
-    """`x * cos + rotate_half(x) * sin`, for x [1, heads, sequence, size]."""
+def rotary_embedding_hf(
+    x: Spec, cos: Spec, sin: Spec, *, is_decode_mode: bool = False, compute_kernel_config: Symbol | None = None
+) -> Spec:
+    """`x * cos + rotate_half(x) * sin`, for x [1, heads, sequence, size], or in decode mode [1, 1, heads, size]."""
     require_tiles(x, cos, sin)
     require_dtype((BFLOAT16,), x, cos, sin)
-    require_interleaved(x, cos, sin)
+    require(all(y.memory.is_interleaved != is_decode_mode for y in (x, cos, sin)), "takes shards in decode mode only")
     require(x.rank == 4 and x.shape[0] == 1, "takes one sequence")
-    require(cos.shape == sin.shape == (1, 1, *x.shape[2:]), "needs tables with one row for each position")
+    positions = 1 if is_decode_mode else x.shape[2]
+    require(cos.shape == sin.shape == (1, 1, positions, x.shape[3]), "needs tables with one row for each position")
     require(x.shape[3] == TILE_SIZE or x.shape[3] % (2 * TILE_SIZE) == 0, "needs heads of 32 or a multiple of 64")
     return x.like()

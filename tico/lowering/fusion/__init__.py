@@ -9,6 +9,7 @@ from tico.lowering.constants import fold_lazily
 from tico.lowering.fusion.activation import fuse_activation
 from tico.lowering.fusion.attention import fuse_attention
 from tico.lowering.fusion.attention_operands import absorb_scale, drop_known_mask, group_queries
+from tico.lowering.fusion.decoding import fuse_decoding
 from tico.lowering.fusion.fixed_gather import drop_gather_in_order
 from tico.lowering.fusion.gelu import fuse_gelu
 from tico.lowering.fusion.head_padding import cancel_unpad, pad_heads, pad_in_weights, unpad_in_weights
@@ -40,11 +41,12 @@ _FOR_ATTENTION_KERNEL = [pad_heads, cancel_unpad, pad_in_weights, unpad_in_weigh
 
 def fuse(graph: Graph, precision: str) -> None:
     """Change `graph`, which has concrete shapes, in place."""
+    decoding = [] if precision == "fp32" else [fuse_decoding(graph)]
     stages = [
         PATTERNS,
         [fuse_into_weights, fuse_rotary],
         [find_heads, *([] if precision == "fp32" else _FOR_ATTENTION_KERNEL)],
-        [fuse_qkv, merge_heads, apply_before_transpose, merge_transposes, fuse_activation, fuse_residual],
+        [fuse_qkv, *decoding, merge_heads, apply_before_transpose, merge_transposes, fuse_activation, fuse_residual],
         [squeeze_transpose],
     ]
     for stage in stages:

@@ -115,15 +115,22 @@ def scatter_nd(tt: Lowerer, indices: Value, updates: Value, *, shape: Sizes) -> 
     return sums if 1 in (inner, size) else tt.permute(sums, [1, 0])
 
 
-@composes(ops.DYNAMIC_UPDATE_SLICE)
-def update_by_selecting(g: Builder, x: Value, update: Value, start: Value) -> Value:
+@lowers(ops.DYNAMIC_UPDATE_SLICE, sharded=True)
+def update_by_selecting(tt: Lowerer, x: Value, update: Value, start: Value) -> Value:
     """Spread the update over the whole tensor, and take it where the block lies."""
-    inside = []
+    g, inside = tt.g, []
     for axis, (size, count) in enumerate(zip(x.static_shape, update.static_shape)):
         if count != size:
-            places = g.sub(g.iota(size, start.dtype), g.clamp(g.narrow(start, 0, axis, 1), 0, size - count))
-            nearest = g.clamp(places, 0, count - 1) if count > 1 else 0
-            inside.append(g.reshape(g.equal(places, nearest), (size, *[1] * (x.rank - axis - 1))))
+            block = (start, axis, size, count)
+            is_inside, nearest = tt.once(("block", *block), partial(_block, g, *block))
+            inside.append(is_inside)
             if isinstance(nearest, Value):
                 update = g.gather(update, nearest, axis)
     return g.select(reduce(partial(g.binary, ops.LOGICAL_AND), inside), update, x) if inside else update
+
+
+def _block(g: Builder, start: Value, axis: int, size: int, count: int) -> tuple[Value, Value | int]:
+    """For each place along an axis, whether it lies in the block, and the block's nearest place."""
+    places = g.sub(g.iota(size, start.dtype), g.clamp(g.narrow(start, 0, axis, 1), 0, size - count))
+    nearest = g.clamp(places, 0, count - 1) if count > 1 else 0
+    return g.reshape(g.equal(places, nearest), (size, *[1] * (start.static_shape[0] - axis - 1))), nearest

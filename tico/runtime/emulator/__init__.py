@@ -3,7 +3,7 @@
 Each ttnn function has its meaning in the file of its family, as a function of torch tensors. `core` does the rest.
 """
 
-from tico.runtime.emulator import attention, conv, elementwise, matmul, mesh, movement, norm, reduction
+from tico.runtime.emulator import attention, conv, decoding, elementwise, matmul, mesh, movement, norm, reduction
 from tico.runtime.emulator.core import Emulator
 from tico.runtime.emulator.table import EMULATIONS
 
@@ -12,6 +12,7 @@ __all__ = [
     "Emulator",
     "attention",
     "conv",
+    "decoding",
     "elementwise",
     "matmul",
     "mesh",

@@ -1,0 +1,86 @@
+"""Prefill and decode on the emulator and the mock."""
+
+from collections import Counter
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import tico
+from tests.generation import tiny
+from tests.lowering.harness import Net, assert_close
+from tico.generation.tokens import decode, prefill
+from tico.runtime.mock import open_mock
+
+KINDS = ["llama", "gpt2", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("qwen3", "gpt_neox"))]
+
+
+def calls_of(session):
+    return Counter(call.function.rpartition(".")[2] for call in session._latest().program.calls)
+
+
+def assert_steps_match(module, session, tolerance):
+    ids = torch.randint(258, (tiny.CACHE_SIZE,))
+    expected = module(ids[None]).logits[0].detach()
+    for prompt in (tiny.CACHE_SIZE - 3, 5):  # the second finds the rows of the first in the cache
+        assert_close(prefill(session, ids[:prompt].tolist()), expected[prompt - 1], tolerance)
+        for place in range(prompt, prompt + 3):
+            assert_close(decode(session, int(ids[place]), place), expected[place], tolerance)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_decoding_updates_the_cache_in_place(kind):
+    module, converted = tiny.exported(kind)
+    with tico.load(converted, "emulator", fallback=False) as session:
+        assert_steps_match(module, session, 0.03)
+        calls = calls_of(session)
+        assert (calls["paged_update_cache"], calls["scaled_dot_product_attention_decode"], calls["copy"]) == (4, 2, 0)
+        assert session.report()["transfers"] == 3
+        with pytest.raises(tico.InputError, match="96"):
+            decode(session, 0, tiny.CACHE_SIZE)
+
+
+@pytest.mark.parametrize(
+    ("options", "tolerance", "in_place"),
+    [
+        ({"precision": "fp32"}, 1e-4, 0),
+        ({"precision": {"": "bf16", "model.model.layers.0": "fp32"}}, 0.03, 2),
+        ({"trace": True}, 0.03, 4),
+    ],
+)
+def test_other_ways_to_run(options, tolerance, in_place):
+    module, converted = tiny.exported("llama")
+    with tico.load(converted, "emulator", fallback=False, **options) as session:
+        assert_steps_match(module, session, tolerance)
+        assert calls_of(session)["paged_update_cache"] == in_place
+
+
+@pytest.mark.parametrize("reads_old_keys", [False, True])
+def test_a_cache_written_by_hand_is_in_place_unless_its_old_rows_are_read(reads_old_keys):
+    def step(m, q, k, v, position):
+        old = m.k.clone()
+        keys, values = m.k.index_copy_(2, position, k), m.v.index_copy_(2, position, v)
+        mixed = F.scaled_dot_product_attention(q, keys, values, (torch.arange(32) <= position)[None])
+        return mixed + old if reads_old_keys else mixed
+
+    module = Net(step, k=torch.randn(1, 2, 32, 32), v=torch.randn(1, 2, 32, 32))
+    args = (*torch.randn(3, 1, 2, 1, 32), torch.tensor([7]))
+    with tico.load(tico.convert(module, args), "emulator", fallback=False) as session:
+        assert_close(session(*args), module(*args), 0.02)
+        assert calls_of(session)["paged_update_cache"] == (0 if reads_old_keys else 2)
+
+
+@pytest.mark.ttnn
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_mock_runs_every_step_with_the_same_programs(kind):
+    with tico.load(tiny.exported(kind)[1], "mock", fallback=False) as session:
+        mock = open_mock()
+        try:
+            prefill(session, [5] * 70)
+            decode(session, 5, 70)
+            programs = mock.handle.num_program_cache_entries()
+            for place in range(71, 75):
+                decode(session, place, place)
+            assert mock.handle.num_program_cache_entries() == programs
+        finally:
+            mock.close()
