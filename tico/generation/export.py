@@ -9,6 +9,7 @@ import torch
 from tico.circle_model import CircleModel, open_model
 from tico.errors import InputError
 from tico.export.methods import convert_methods
+from tico.generation.probing import InFloat32, ordinary_tokens
 from tico.generation.settings import TOKENIZER, TOPIC, Settings
 from tico.generation.steps import Steps, refusal
 from tico.ir import DType
@@ -40,8 +41,8 @@ def convert_for_generation(
             "tokenizer.json, as AutoTokenizer.from_pretrained() gives for most models."
         )
     size = _cache_size(model.config.get_text_config(), cache_size)
+    _require_same_logits(model, ordinary_tokens(tokenizer.backend_tokenizer, min(size, 3)))
     steps, ids = Steps(model, size), torch.zeros(1, min(size, _PREFILL_TOKENS), dtype=torch.int64)
-    _require_same_logits(steps)
     position = torch.zeros(1, dtype=torch.int64)
     examples = {"prefill": (ids, position, position), "decode": (ids[:, :1], position)}
     converted = convert_methods(steps, examples, disable=disable, trace_passes=trace_passes)
@@ -82,16 +83,13 @@ def _cache_size(config: Any, asked: int | None) -> int:
     return asked
 
 
-def _require_same_logits(steps: Steps) -> None:
+def _require_same_logits(model: Any, ids: torch.Tensor) -> None:
     """A model that passes anything but keys and values from token to token would otherwise be silently wrong."""
-    model = steps.model
-    ids = torch.arange(1, 1 + min(4, steps.cache_size))[None] % model.config.get_text_config().vocab_size
-    with torch.no_grad():
-        expected = model(input_ids=ids, use_cache=False).logits[0].float()
-        actual = torch.cat([steps.decode(ids[:, [i]], torch.tensor([i])) for i in range(ids.shape[1])]).float()
-    for cache in steps.buffers(recurse=False):
-        cache.zero_()
-    if not (actual - expected).norm() <= (1e-3 if model.dtype.itemsize >= 4 else 0.1) * expected.norm():
+    with torch.no_grad(), InFloat32():
+        steps = Steps(model, len(ids))
+        expected = model(input_ids=ids[None], use_cache=False).logits[0]
+        actual = torch.cat([steps.decode(token.view(1, 1), torch.tensor([place])) for place, token in enumerate(ids)])
+    if not (actual - expected).norm() <= 1e-3 * expected.norm():
         raise refusal(model, "with a plain key-value cache, its logits are not those of its own forward pass")
 
 

@@ -13,7 +13,9 @@ from tico.circle_model import CircleModel, is_tflite, open_model
 from tico.errors import InputError
 from tico.files import staged
 from tico.generation.export import convert_for_generation
+from tico.generation.probing import InFloat32, ordinary_tokens
 from tico.generation.settings import settings_of
+from tico.generation.text import tokenizer_of
 from tico.generation.tokens import decode, prefill
 from tico.jobs.export import Mismatch
 from tico.loading.subject import Subject
@@ -49,18 +51,24 @@ def check_generation(module: Any, path: str, tolerance: Tolerance) -> Report:
     model = open_model(path, fold=False)
     count = min(_PROMPT_TOKENS + _DECODED_TOKENS, settings_of(model).cache_size)
     prompt = max(1, count - _DECODED_TOKENS)
-    ids = torch.randint(
-        module.config.get_text_config().vocab_size, (count,), generator=torch.Generator().manual_seed(0)
-    )
+    ids = ordinary_tokens(tokenizer_of(model), count)
+
+    def forward() -> torch.Tensor:
+        with torch.no_grad():
+            return module(input_ids=ids[None], use_cache=False).logits[0, prompt - 1 :]
+
     doing("Running PyTorch")
-    with torch.no_grad():
-        expected = module(input_ids=ids[None], use_cache=False).logits[0, prompt - 1 :]
+    expected, noise, grade = forward(), 0.0, tolerance_name(model, [])
+    if grade != "exact":
+        with InFloat32():
+            noise = 2 * float((forward() - expected).abs().mean())
     doing("Running the file on cpu")
     with load(CircleModel(model), device="cpu") as session:
         first = prefill(session, ids[:prompt].tolist())
         later = torch.stack([decode(session, int(ids[place]), place) for place in range(prompt, count)])
-    tolerance = Tolerance(**given_bounds(TOLERANCES[tolerance_name(model, [])]) | given_bounds(tolerance))
-    outputs = [compare("prefill", first, expected[0], tolerance), compare("decode", later, expected[1:], tolerance)]
+    tolerance = Tolerance(**given_bounds(TOLERANCES[grade]) | given_bounds(tolerance))
+    pairs = {"prefill": (first, expected[0]), "decode": (later, expected[1:])}
+    outputs = [compare(name, *pair, tolerance, noise) for name, pair in pairs.items()]
     return Report("cpu", outputs, tolerance=tolerance)
 
 

@@ -1,0 +1,20 @@
+"""Language models that earlier releases wrote still generate what transformers did."""
+
+import json
+
+import pytest
+
+import tico
+from tests.support import ROOT
+from tico.circle import FORMAT_VERSION
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_stored_language_model_gives_its_tokens(version):
+    path = ROOT / f"tests/stored/v{version}/generation/llama.circle"
+    expected = json.loads(path.with_suffix(".json").read_text())
+    with tico.load(path, "cpu") as session:
+        assert session.entries == ("prefill", "decode")
+        generation = tico.generate(session, expected["prompt"], max_new_tokens=len(expected["tokens"]))
+        list(generation)
+    assert (generation.prompt_tokens, generation.tokens) == (expected["prompt_tokens"], expected["tokens"])
