@@ -6,8 +6,8 @@ from torch import nn
 from tests.support import Function, assert_exports, operators
 
 
-def batch_norm(channels):
-    norm = nn.BatchNorm2d(channels)
+def batch_norm(channels, kind=nn.BatchNorm2d):
+    norm = kind(channels)
     for vector in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
         nn.init.uniform_(vector, 0.5, 2)
     return norm
@@ -24,6 +24,11 @@ def batch_norm(channels):
 def test_batch_norm_and_activation_fold_into_a_convolution(conv, name):
     model = assert_exports(nn.Sequential(conv(), batch_norm(4), nn.ReLU6()), torch.randn(2, 4, 6, 6))
     assert operators(model) == {name: 1, "TRANSPOSE": 2}
+
+
+def test_they_fold_into_a_1d_convolution_too():
+    module = nn.Sequential(nn.Conv1d(3, 4, 3), batch_norm(4, nn.BatchNorm1d), nn.ReLU())
+    assert operators(assert_exports(module, torch.randn(2, 3, 6))) == {"CONV_2D": 1, "TRANSPOSE": 2, "RESHAPE": 2}
 
 
 def test_a_result_with_another_reader_is_not_fused():

@@ -32,7 +32,8 @@ def _margins(guard: Any, symbols: Symbols) -> list[Dim]:
     if kind == "And":
         return [margin for part in guard.args for margin in _margins(part, symbols)]
     if kind == "Or":
-        return [reduce(maximum, (reduce(minimum, _margins(part, symbols), 0) for part in guard.args))]
+        worst: list[Dim] = [reduce(minimum, [0, *_margins(part, symbols)]) for part in guard.args]
+        return [reduce(maximum, worst)]
     if not guard.is_Relational:
         raise Unsupported("it is no comparison")
     return _MARGINS[guard.rel_op](symbols.expression(guard.lhs) - symbols.expression(guard.rhs))

@@ -13,6 +13,7 @@ from tico.rewrites.remove_empty import remove_empty
 from tico.rewrites.remove_identities import remove_identities
 from tico.rewrites.share_subexpressions import share_subexpressions
 from tico.rewrites.sink_broadcasts import sink_broadcasts
+from tico.rewrites.sink_reshapes import sink_reshapes
 from tico.rewrites.sink_transposes import sink_transposes
 
 REWRITES: list[Rewrite] = [
@@ -24,6 +25,7 @@ REWRITES: list[Rewrite] = [
     sink_broadcasts,
     absorb_transposes,
     sink_transposes,
+    sink_reshapes,
     fold_scale_and_shift,
     fuse_activations,
     share_subexpressions,
