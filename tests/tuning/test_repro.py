@@ -17,8 +17,10 @@ from torch import nn
 import tico
 from tests.support import Function
 from tico.circle_model import open_model
+from tico.ir import ops
 from tico.jobs.repro import distinct, write_problems
 from tico.lowering import lower
+from tico.lowering.registry import RULES, Rule
 from tico.runtime.backend import Options
 from tico.runtime.emulator import Emulator
 from tico.runtime.emulator.table import EMULATIONS
@@ -142,7 +144,13 @@ def test_a_call_that_never_comes_back_is_a_crash(tmp_path, fault, timeout, reaso
     assert reason in problem.reason
 
 
-def test_each_distinct_fallback_gets_a_ticket_whose_text_stays_text(tt_export):
+@pytest.fixture
+def plain_pow(monkeypatch):
+    """Leaves POW only ttnn's own function, which takes no integer exponents."""
+    monkeypatch.setitem(RULES, ops.POW, [Rule(lambda tt, a, b: tt.pow(tt.tiles(a), tt.tiles(b)))])
+
+
+def test_each_distinct_fallback_gets_a_ticket_whose_text_stays_text(tt_export, plain_pow):
     model = tico.convert(Function(lambda a, b: (a**b, a[0] ** b[1], a + 2**40)), (WHOLE, WHOLE + 1))
     for node in open_model(model).main.graph.nodes:
         node.source = replace(node.source, text="```\n# heading")
@@ -163,7 +171,7 @@ def test_a_model_without_problems_writes_nothing(tt_export):
 
 
 @pytest.mark.ttnn
-def test_a_reproducer_fails_on_the_mock_for_the_reason_in_its_ticket(tt_export, capfd):
+def test_a_reproducer_fails_on_the_mock_for_the_reason_in_its_ticket(tt_export, plain_pow, capfd):
     tico.convert(Function(lambda a, b: a**b), (WHOLE, WHOLE + 1)).save("model.circle")
     assert "its test fails on mock" in tt_export("repro", "model.circle", "--device", "mock").output
     ticket = Path("repro/01_pow_unsupported_case.md").read_text()
