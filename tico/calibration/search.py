@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 from torch import Tensor
@@ -86,31 +86,34 @@ def choose(model: Model, samples: Sequence[Sample], min_pcc: float) -> Choice:
         )
     allowed = loss + _SHARE * (1 - min_pcc - loss)
     groups = groups_of(model, samples[:: math.ceil(len(samples) / _MOST_GRADIENTS)])
-    steps = _steps(groups)
-    good, bad = 0, len(steps) + 1
+    # Where few directions carry the error, a measurement can be lucky. So the estimate has to fit too.
+    steps = _steps(groups, allowed - loss)
+    good, middle, bad = 0, len(steps), len(steps) + 1
     while bad - good > 1:
         doing(f"Choosing precisions: {bad - good} candidates left")
-        middle = (good + bad) // 2
         if (found_loss := trial.loss(_formats(groups, steps[:middle]), allowed)) <= allowed:
             good, loss = middle, found_loss
         else:
             bad = middle
+        middle = (good + bad) // 2
     formats = _formats(groups, steps[:good])
     precision.store(model, formats, min_pcc=min_pcc)
     bits = sum(group.elements * _BITS[formats[min(group.modules)]] for group in groups)
     return Choice(formats, 1 - loss, bits / 16 / sum(group.elements for group in groups) if groups else 1.0)
 
 
-def _steps(groups: Sequence[Group]) -> list[tuple[Group, str]]:
-    """Each move of a group to its next smaller format, with the least harm for a saved bit first."""
+def _steps(groups: Sequence[Group], budget: float) -> list[tuple[Group, str]]:
+    """Moves of a group to its next smaller format, the least harm for a saved bit first, up to a loss of `budget`."""
     priced = []
     for group in groups:
         price = 0.0
         for wider, smaller in pairwise(("bf16", *SMALLER)):
             harm = group.harm[smaller] - group.harm.get(wider, 0.0)
             price = max(price, harm / (max(group.elements, 1) * (_BITS[wider] - _BITS[smaller])))
-            priced.append((price, group, smaller))
-    return [(group, name) for _, group, name in sorted(priced, key=lambda step: step[0])]
+            priced.append((price, group, smaller, max(harm, 0.0) / 2))
+    priced.sort(key=lambda step: step[0])
+    totals = accumulate(loss for *_, loss in priced)
+    return [(group, name) for (_, group, name, _), total in zip(priced, totals) if total <= budget]
 
 
 def _formats(groups: Sequence[Group], steps: Sequence[tuple[Group, str]]) -> dict[str, str]:

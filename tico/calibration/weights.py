@@ -28,22 +28,39 @@ class Group:
     modules: set[str]
     elements: int
     harm: dict[str, float]
-    """For each smaller format, the squared relative error that it is expected to add to the outputs."""
+    """For each smaller format, the squared relative error that it is expected to add to the outputs, at worst."""
+
+
+class _Matrix:
+    def __init__(self, node: Node) -> None:
+        self.node = node
+        self.group = Group({node.source.module}, int(node.inputs[1].numel), dict.fromkeys(SMALLER, 0.0))
+        numbers = _in_rows(node, _constant(node.inputs[1]))
+        self._norm = numbers.norm().item() or 1.0
+        self._errors = {name: (rounded(numbers, WEIGHT_FORMATS[name]) - numbers).bfloat16() for name in SMALLER}
+
+    def weigh(self, slope: Tensor | None) -> None:
+        """Keep the worst harm, taking rounding errors as independent. Without a slope, all numbers count alike."""
+        slope = torch.tensor([1 / self._norm]) if slope is None else _in_rows(self.node, slope)
+        for name, error in self._errors.items():
+            harm = (error * slope).nan_to_num_(0, 0, 0).norm().item() ** 2
+            self.group.harm[name] = max(self.group.harm[name], harm)
 
 
 def groups_of(model: Model, samples: Sequence[Sequence[Tensor]]) -> list[Group]:
-    slopes: dict[Hashable, Tensor] = {}
+    matrices: dict[Hashable, _Matrix] = {}
     for seed, inputs in enumerate(samples):
         graph = graph_for(model.main, sizes_of(model.main, inputs))
         owners = Owners(graph)
-        products = [node for node in graph.nodes if node.op in PRODUCTS and _is_matrix(node.inputs[1])]
-        for node, slope in _slopes(graph, model.state, inputs, products, seed).items():
-            key = _identity(node)
-            slopes[key] = slopes[key].hypot_(slope) if key in slopes else slope
+        products = {node: _identity(node) for node in graph.nodes if node.op in PRODUCTS and _is_matrix(node.inputs[1])}
+        slopes = _slopes(graph, model.state, inputs, products, seed)
+        for key, node in {key: node for node, key in products.items()}.items():
+            if key not in matrices:
+                matrices[key] = _Matrix(node)
+            matrices[key].weigh(slopes.pop(key, None))
     groups: dict[str, Group] = defaultdict(lambda: Group(set(), 0, dict.fromkeys(SMALLER, 0.0)))
-    for key, node in {_identity(node): node for node in products}.items():
-        module = node.source.module
-        _add(groups[module], Group({module}, int(node.inputs[1].numel), _harm(node, slopes.pop(key, None))))
+    for matrix in matrices.values():
+        _add(groups[matrix.node.source.module], matrix.group)
     fuse(graph, "bf16")
     for node in graph.nodes:
         first, *others = sorted(owners.of(node.inputs[1]) & set(groups) if len(node.inputs) > 1 else ()) or [""]
@@ -77,8 +94,8 @@ def _constant(value: Value) -> Tensor:
 
 
 def _slopes(
-    graph: Graph, state: Mapping[str, Data], inputs: Sequence[Tensor], products: Sequence[Node], seed: int
-) -> dict[Node, Tensor]:
+    graph: Graph, state: Mapping[str, Data], inputs: Sequence[Tensor], products: Mapping[Node, Hashable], seed: int
+) -> dict[Hashable, Tensor]:
     """The gradient at each weight of a random projection of the outputs, each scaled to norm 1 about its mean.
 
     Its square is, on average, how much a change of that one number moves the outputs.
@@ -86,16 +103,16 @@ def _slopes(
     with torch.inference_mode(False), torch.enable_grad():
         known = dict(zip(graph.inputs, (tensor.clone() for tensor in inputs)))
         known |= {value: state[name].tensor() for name, value in graph.state_before.items()}
-        leaves = {node: _constant(node.inputs[1]).detach().requires_grad_() for node in products}
+        leaves = {key: _constant(node.inputs[1]).detach().requires_grad_() for node, key in products.items()}
         try:
             for node in graph.nodes:
                 operands = [known[x] if x in known else _constant(x) for x in node.inputs]
-                if node in leaves:
-                    operands[1] = leaves[node]
+                if node in products:
+                    operands[1] = leaves[products[node]]
                 known.update(zip(node.outputs, run_node(node, operands)))
             outputs = [known[x] for x in graph.outputs if x in known and known[x].requires_grad]
             found = torch.autograd.grad(_projection(outputs, seed), list(leaves.values()), allow_unused=True)
-            return {node: slope.float().clone() for node, slope in zip(leaves, found) if slope is not None}
+            return {key: slope for key, slope in zip(leaves, found) if slope is not None}
         except (RuntimeError, TicoError):
             return {}  # Not every kernel has a gradient. The search still measures what it chooses.
 
@@ -107,14 +124,6 @@ def _projection(outputs: Iterable[Tensor], seed: int) -> Tensor:
         spread = (finite - finite.mean()).norm().item() or finite.norm().item() or 1.0
         total = total + finite @ torch.randn(finite.shape, generator=generator) / spread
     return total
-
-
-def _harm(node: Node, slope: Tensor | None) -> dict[str, float]:
-    """Takes the rounding errors of a matrix as independent. Without a slope, all its numbers count alike."""
-    matrix = _in_rows(node, _constant(node.inputs[1]))
-    weights = 1 / (matrix.norm().item() or 1.0) if slope is None else _in_rows(node, slope).nan_to_num(0, 0, 0)
-    errors = {name: (rounded(matrix, WEIGHT_FORMATS[name]) - matrix).mul_(weights) for name in SMALLER}
-    return {name: error.nan_to_num_().norm().item() ** 2 for name, error in errors.items()}
 
 
 def _in_rows(node: Node, weight: Tensor) -> Tensor:

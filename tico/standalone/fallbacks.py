@@ -69,7 +69,8 @@ def _nearest_case(node: Node, precision: str, with_weights: bool) -> Case:
     tensors = [DeviceTensor(Spec(x.static_shape or (1,), INT32 if x.dtype.is_integer else floats)) for x in node.inputs]
     known = {tensor: x.data.tensor().reshape(tensor.shape).clone() for tensor, x in zip(tensors, node.inputs) if x.data}
     name, arguments = _NEAREST.get(node.op, ("", _operands))
-    call = Call(name and f"ttnn.{name}", *arguments(*tensors, **node.attrs), results=())
+    args, kwargs = arguments(*tensors, **node.attrs)
+    call = Call(name and f"ttnn.{name}", args, kwargs, ())
     case = case_of(call, known, with_weights)
     if not name or node.attrs.get("activation", "NONE") != "NONE" or any(x.dtype.name == "BOOL" for x in node.inputs):
         return case

@@ -38,7 +38,8 @@ def _attempt(
     child = context.Process(target=_child, args=(sender, setup, with_weights, skipped))
     child.start()
     sender.close()
-    problems, current, ending = [], None, ""
+    problems: list[Problem] = []
+    current = None
     try:
         while receiver.poll(current and timeout):
             tag, content = pickle.loads(receiver.recv_bytes())
