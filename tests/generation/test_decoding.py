@@ -84,3 +84,15 @@ def test_the_mock_runs_every_step_with_the_same_programs(kind):
             assert mock.handle.num_program_cache_entries() == programs
         finally:
             mock.close()
+
+
+@pytest.mark.parametrize("device", ["cpu", "emulator"])
+def test_a_run_of_rows_is_written_where_it_fits_and_refused_elsewhere(device):
+    module = Net(lambda m, x, rows, first: x.index_copy(-2, first + torch.arange(1, 4), rows))
+    x, rows = torch.randn(2, 8, 5), torch.randn(2, 3, 5)
+    with tico.load(tico.convert(module, (x, rows, torch.tensor(0))), device, "fp32", fallback=False) as session:
+        for first in map(torch.tensor, (-1, 2, 4)):
+            assert torch.equal(session(x, rows, first), module(x, rows, first))
+        for first in map(torch.tensor, (-2, 5)):
+            with pytest.raises(tico.TicoError):
+                session(x, rows, first)

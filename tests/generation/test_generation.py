@@ -11,6 +11,7 @@ from tests.generation import tiny
 from tico.circle_model import open_model
 from tico.generation.text import Detokenizer
 from tico.generation.tokens import Sampler
+from tico.jobs.generation import check_generation
 
 
 def with_settings(**changes):
@@ -112,3 +113,12 @@ def test_a_model_that_mixes_tokens_outside_attention_is_refused():
     module.model.norm.register_forward_hook(lambda _, __, x: x.cumsum(1))
     with pytest.raises(tico.ExportError, match="not those of its own forward pass"):
         tico.convert_for_generation(module, tiny.tokenizer(), 64)
+
+
+def test_the_check_after_an_export_notices_another_model(tmp_path):
+    module, converted = tiny.exported("llama")
+    converted.save(path := str(tmp_path / "m.circle"))
+    assert check_generation(module, path, tico.Tolerance()).passed
+    other = copy.deepcopy(module)
+    other.model.layers[1].self_attn.k_proj.weight.data *= 1.1
+    assert not any(output.passed for output in check_generation(other, path, tico.Tolerance()).outputs)
