@@ -7,6 +7,8 @@ import torch
 from torch import nn
 
 import tico
+from tico.jobs.describe import report_text
+from tico.jobs.run import check_file, program_text
 
 
 class Tally(nn.Module):
@@ -54,6 +56,29 @@ def test_an_entry_reads_what_another_wrote(tally, device):
 
 def test_the_weights_are_stored_once(tally):
     assert tally[1].stat().st_size < 2 * tally[0].layer.weight.nbytes
+
+
+def test_the_listing_has_every_entry(tally):
+    assert program_text(tally[1], precision="bf16").count("# Signature") == 3
+
+
+@pytest.mark.ttnn
+def test_a_check_runs_every_entry(tally):
+    report = check_file(tally[1])
+    assert [name for name, figures in report["entries"].items() if figures["launches"]] == ["read", "add", "forward"]
+    assert "Signature add" in report_text(report)
+
+
+def test_litert_runs_the_signatures(tally, tmp_path):
+    litert = pytest.importorskip("ai_edge_litert.interpreter")
+    module = copy.deepcopy(tally[0])
+    tico.CircleModel.load(tally[1]).save(tmp_path / "m.tflite")
+    runner = litert.Interpreter(str(tmp_path / "m.tflite")).get_signature_runner
+    total = runner("add")(x=X.numpy(), **{"state:total": module.total.numpy()})["state:total"]
+    module.add(X)
+    results = runner("read")(scale=SCALE["scale"].numpy(), **{"state:total": total})
+    torch.testing.assert_close(torch.tensor(results["output"]), module.read(**SCALE))
+    torch.testing.assert_close(torch.tensor(results["state:total"]), module.total)
 
 
 def test_wrong_names_are_refused(tally):

@@ -57,7 +57,7 @@ def convert_for_generation(
 
 
 def _require_causal(model: Any) -> None:
-    if not isinstance(model, torch.nn.Module) or not hasattr(model, "can_generate"):
+    if isinstance(model, type) or not hasattr(model, "can_generate"):
         raise InputError(f"Expected a model of transformers, got {type(model).__name__}. Use AutoModelForCausalLM.")
     if model.config.is_encoder_decoder or not model.can_generate() or model.main_input_name != "input_ids":
         raise refusal(model, "it is not a causal language model")

@@ -45,9 +45,16 @@ def report_text(report: dict[str, Any]) -> str:
     lines = [f"The real ttnn accepted every call, on its mock {report['arch']}. The mock gives no numbers."]
     if "mesh" in report:
         lines.append("{}x{} chips, {} parallel. Each has:".format(*report["mesh"], report["parallel"]))
+    for name, figures in report.get("entries", {"": report}).items():
+        lines += [f"Signature {name}"] * bool(name) + _figure_lines(figures)
+    return "\n".join(lines)
+
+
+def _figure_lines(report: dict[str, Any]) -> list[str]:
+    lines = []
     for key, figure in report.items():
         if isinstance(figure, int):
             label = key.removesuffix("_bytes").replace("_", " ")
             lines.append(f"  {label:16} {size_text(figure) if key.endswith('_bytes') else figure}")
     lines.append(f"  {'host operators':16} {len(report['host_ops'])}")
-    return "\n".join(lines + [f"    {op['operator']} at {op['source']}: {op['reason']}" for op in report["host_ops"]])
+    return lines + [f"    {op['operator']} at {op['source']}: {op['reason']}" for op in report["host_ops"]]

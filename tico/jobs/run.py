@@ -9,10 +9,11 @@ from torch import Tensor
 from tico.circle_model import CircleModel, open_model
 from tico.errors import DeviceError, InputError
 from tico.files import refuse_overwriting
-from tico.ir import Entry
+from tico.ir import Entry, Model
 from tico.ir.dims import as_linear, substitute
 from tico.lowering import lower
 from tico.lowering.mesh import lower_for_mesh
+from tico.runtime.backend import Options
 from tico.runtime.choice import checked_options
 from tico.runtime.inputs import describe, graph_for, sizes_of
 from tico.runtime.session import Session, load
@@ -61,8 +62,13 @@ def check_file(path: str, look: Callable[[Session], None] = lambda session: None
     ttnn_directory("mock")  # a missing ttnn is no verdict on the model
     try:
         with load(CircleModel(model), device="mock", **options) as session:
-            session._run_flat(model.main, blank_inputs(model.main))
+            reports = {}
+            for name, entry in reversed(model.entries.items()):  # the first last, for `look`
+                session._run_flat(entry, blank_inputs(entry))
+                reports[name] = session.report()
             figures = session.report()
+            if len(reports) > 1:
+                figures["entries"] = {name: reports[name] for name in model.entries}
             look(session)
             return figures
     except DeviceError as error:
@@ -72,8 +78,13 @@ def check_file(path: str, look: Callable[[Session], None] = lambda session: None
 def program_text(path: str, **options: Any) -> str:
     """The ttnn calls. It needs no ttnn."""
     model = open_model(path)
-    graph = graph_for(model.main, sizes_of(model.main, blank_inputs(model.main)))
     chosen = checked_options(model, **options)
+    texts = {name: _entry_program(model, entry, chosen) for name, entry in model.entries.items()}
+    return "\n".join(f"# Signature {name}\n{text}" if len(texts) > 1 else text for name, text in texts.items())
+
+
+def _entry_program(model: Model, entry: Entry, chosen: Options) -> str:
+    graph = graph_for(entry, sizes_of(entry, blank_inputs(entry)))
     if chosen.chips > 1:
         program = lower_for_mesh(graph, chosen, model.state).program
         return f"# Each of the {chosen.chips} chips runs this.\n{program}"
