@@ -98,6 +98,8 @@ class _Importer:
 
     def placeholder(self, node: fx.Node, spec: Any) -> Any:
         fake = node.meta.get("val")
+        if spec.kind is InputKind.TOKEN:  # it only orders calls with side effects, and those are refused
+            return None
         if spec.kind is not InputKind.USER_INPUT:
             require(isinstance(fake, Tensor) and spec.target, "only tensors can be stored")
             return self.stored(spec.target) if node.users or spec.target in self.changed else None
