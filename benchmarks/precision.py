@@ -54,14 +54,18 @@ def measure(name, min_pcc):
     formats = tico.choose_precision(model, map(encoded, CALIBRATION), min_pcc)
     with torch.no_grad():
         cases = [(inputs, module(**inputs)) for inputs in map(encoded, UNSEEN)]
-    sizes, worst = {}, {}
+    sizes, results = {}, {}
     for precision in ("bf16", "auto"):
         with tico.load(model, device="emulator", precision=precision, fallback=False) as session:
             sizes[precision] = matrix_bytes(session)
-            worst[precision] = min(pcc(session(**inputs), expected) for inputs, expected in cases)
-    share = sizes["auto"] / sizes["bf16"]
-    print(f"| {name} | {summary(formats)} | {share:.1%} | {worst['auto']:.5f} | {worst['bf16']:.5f} |", flush=True)
-    return worst["auto"] >= min_pcc and share <= 0.6
+            results[precision] = [(session(**inputs), expected) for inputs, expected in cases]
+    share, found = sizes["auto"] / sizes["bf16"], [pcc(*pair) for pair in results["auto"]]
+    held = sum(figure >= min_pcc for figure in found)
+    centred = min(pcc(*pytree.tree_map(lambda x: x - x.mean(-1, keepdim=True), pair)) for pair in results["auto"])
+    in_bf16 = min(pcc(*pair) for pair in results["bf16"])
+    figures = f"{share:.1%} | {held} of {len(found)} | {min(found):.4f} | {centred:.4f} | {in_bf16:.4f}"
+    print(f"| {name} | {summary(formats)} | {figures} |", flush=True)
+    return held == len(found) and share <= 0.6
 
 
 def main():
@@ -69,9 +73,8 @@ def main():
     parser.add_argument("models", nargs="*", default=["minilm", "gpt2"])
     parser.add_argument("--min-pcc", type=float, default=0.99)
     options = parser.parse_args()
-    print(
-        "| Model | Choice | Matrices, of bf16 | Worst unseen PCC (emulator) | The same in bf16 |\n" + "|---" * 5 + "|"
-    )
+    print("| Model | Choice | Matrices, of bf16 | Texts that hold | Worst PCC | Rows centred | Worst in bf16 |")
+    print("|---" * 7 + "|")
     held = [measure(name, options.min_pcc) for name in options.models]
     return int(not all(held))
 
