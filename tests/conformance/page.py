@@ -36,7 +36,7 @@ def _without_operator(refusal):
 
 def _refusals(outcomes):
     def label(outcome):
-        return f"{outcome.name} ({outcome.passed} of {outcome.samples} pass)" if outcome.passed else outcome.name
+        return f"{outcome.name} ({outcome.passed} samples pass)" if outcome.passed else outcome.name
 
     return _grouped((_without_operator(text), label(outcome)) for outcome in outcomes for text in outcome.refusals)
 
@@ -59,7 +59,7 @@ def page(outcomes):
         wrong=statuses["wrong"],
         without=statuses["no samples"],
         samples=passed,
-        untried=sum(outcome.untried for outcome in outcomes),
+        untried=sum(outcome.untried + outcome.left_out for outcome in outcomes if outcome.status == "refused"),
         agreed=agreed,
         differed=differed,
         not_run=passed - agreed - differed,
