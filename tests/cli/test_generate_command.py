@@ -9,6 +9,8 @@ def test_export_then_generate(tt_export):
     assert "Cannot load the tokenizer" in tt_export(*export, status=2).output
     tokenizer.save_pretrained("model")
     assert "decode" in tt_export(*export).output
+    assert "emulator at bf16" in tt_export("verify", "m.circle", "--against", "model", "--device", "emulator").output
+    assert "--layers" in tt_export("verify", "m.circle", "--against", "model", "--layers", status=2).output
 
     expected = tokenizer.decode(tiny.greedy(module, tokenizer.encode("Once"), 9), skip_special_tokens=True)
     assert tt_export("generate", "m.circle", "Once", "--max-new-tokens", 9).stdout == expected + "\n"

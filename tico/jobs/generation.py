@@ -22,6 +22,7 @@ from tico.loading.subject import Subject
 from tico.runtime.session import load
 from tico.terminal import doing
 from tico.verification.compare import TOLERANCES, Tolerance, compare, given_bounds
+from tico.verification.golden import Verification
 from tico.verification.report import Report
 from tico.verification.trial import tolerance_name
 
@@ -46,9 +47,11 @@ def _load_tokenizer(name: str) -> Any:
     return tokenizer
 
 
-def check_generation(module: Any, path: str, tolerance: Tolerance) -> Report:
-    """Compare the file's builtins, step by step, with one plain forward pass of the model over the same tokens."""
-    model = open_model(path, fold=False)
+def check_generation(module: Any, path: str, tolerance: Tolerance, device: str = "cpu", **options: Any) -> Report:
+    """Compare the file, step by step, with one plain forward pass of the model. On cpu its builtins run."""
+    if device == "mock" or not hasattr(module, "can_generate"):
+        raise InputError("A file for generation is compared with its Hugging Face model, on a device with numbers.")
+    model = open_model(path, fold=device != "cpu")
     count = min(_PROMPT_TOKENS + _DECODED_TOKENS, settings_of(model).cache_size)
     prompt = max(1, count - _DECODED_TOKENS)
     ids = ordinary_tokens(tokenizer_of(model), count)
@@ -58,18 +61,19 @@ def check_generation(module: Any, path: str, tolerance: Tolerance) -> Report:
             return module(input_ids=ids[None], use_cache=False).logits[0, prompt - 1 :]
 
     doing("Running PyTorch")
-    expected, noise, grade = forward(), 0.0, tolerance_name(model, [])
-    if grade != "exact":
+    expected, noise = forward(), 0.0
+    if module.dtype.itemsize < 4:
         with InFloat32():
             noise = 2 * float((forward() - expected).abs().mean())
-    doing("Running the file on cpu")
-    with load(CircleModel(model), device="cpu") as session:
+    doing(f"Running the file on {device}")
+    with load(CircleModel(model), device, **options) as session:
         first = prefill(session, ids[:prompt].tolist())
         later = torch.stack([decode(session, int(ids[place]), place) for place in range(prompt, count)])
-    tolerance = Tolerance(**given_bounds(TOLERANCES[grade]) | given_bounds(tolerance))
+    precisions = Verification._precisions(session)
+    tolerance = Tolerance(**given_bounds(TOLERANCES[tolerance_name(model, precisions)]) | given_bounds(tolerance))
     pairs = {"prefill": (first, expected[0]), "decode": (later, expected[1:])}
     outputs = [compare(name, *pair, tolerance, noise) for name, pair in pairs.items()]
-    return Report("cpu", outputs, tolerance=tolerance)
+    return Report(session.device, outputs, "", " and ".join(precisions), tolerance)
 
 
 def exported_for_generation(

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 
 from tico.circle_model import CircleModel, open_model
-from tico.errors import TicoError
+from tico.errors import InputError, TicoError
 from tico.files import writing
+from tico.generation.settings import TOPIC as GENERATION
 from tico.ir import Model
+from tico.jobs.generation import check_generation
 from tico.jobs.page import render
 from tico.jobs.run import blank_inputs, check_file
 from tico.loading.subject import Subject
@@ -42,6 +44,10 @@ def verify_file(
     path: str, against: Subject | str, tolerance: Tolerance, layers: bool, html: str | None, **options: Any
 ) -> Report:
     """`against` is a model, or the path of a golden file."""
+    if GENERATION in open_model(path).settings:
+        if isinstance(against, str) or layers or html is not None:
+            raise InputError("A file for generation is verified --against its model, without --layers or --html.")
+        return check_generation(against.module, path, tolerance, **options)
     verification = Verification(path, options, tolerance, layers or html is not None)
     if isinstance(against, str):
         report = verification.against_golden(against)
