@@ -1,5 +1,7 @@
 """A model that is exported once runs at other sizes, or refuses them."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -28,7 +30,7 @@ CASES = {
     "movement": lambda x: (torch.cat([x, x.flip(1)], 1).mT, x.repeat(2, 1, 1), F.pad(x, (0, 0, 1, 2))),
     "reductions": lambda x: (x.mean(1), x.var(1), x.softmax(1), x.cumsum(1), x.argmax(1)),
     "attention": lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True),
-    "halves": lambda x: x[:, : int(x.shape[1] / 2)] * 2,
+    "halves": lambda x: x[:, : math.floor(x.shape[1] / 2)] * 2,
 }
 
 
