@@ -17,7 +17,7 @@ def test_random_graphs_at_other_sizes(tmp_path):
     outcomes = Counter()
 
     @settings(SEEDED, max_examples=GRAPHS // 2)
-    @given(st.integers(0, 2**32).map(random.Random))
+    @given(st.sampled_from(range(GRAPHS // 2)).map(random.Random))
     def check(rng):
         note(repr(module := RandomModel(rng)))
         everything = (dict.fromkeys(range(module.input.ndim), torch.export.Dim.AUTO),)

@@ -24,6 +24,7 @@ PASSES = [one().name for one in registry.values()]
 NAMES = [*PASSES, *(rule.name for rule in REWRITES)]
 COMMON = ["fold_constants", "merge_movement", "absorb_transposes", "sink_transposes", "fold_scale_and_shift"]
 """Each changes a fifth of the graphs or more. The others fire too, but some choice of seeds might miss one."""
+# Seeds come from a range that a run exhausts: other draws vary with the modules that are loaded.
 # A smaller seed gives no smaller graph, so there is nothing to shrink.
 SEEDED = settings(derandomize=True, deadline=None, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
 
@@ -50,7 +51,7 @@ def test_random_graphs_with_and_without_each_pass_and_rewrite(tmp_path):
     fired = Counter()
 
     @settings(SEEDED, max_examples=GRAPHS)
-    @given(st.integers(0, 2**32).map(lambda seed: RandomModel(random.Random(seed))))
+    @given(st.sampled_from(range(GRAPHS)).map(lambda seed: RandomModel(random.Random(seed))))
     def check(module):
         note(repr(module))
         x = module.input
