@@ -115,6 +115,21 @@ def test_training_mode_gets_a_warning():
         tico.convert(nn.Linear(2, 2), (torch.randn(2),))
 
 
+def test_a_python_number_that_forward_changes_gets_a_warning():
+    def count(m, x):
+        m.calls += 1
+        return x * m.calls
+
+    module = Function(count, unused=torch.ones(1))
+    module.calls = 0
+    with pytest.warns(tico.TicoWarning, match="changes calls"):
+        tico.convert(module, (torch.randn(2),))
+
+
+def test_an_ordered_dict_stays_one():
+    assert_exports(lambda x: collections.OrderedDict(b=x, a=-x), torch.randn(2))
+
+
 def add_in_place(m, x):
     m.total.add_(x)
     return m.total * 2

@@ -71,6 +71,12 @@ def _plain_examples(examples: Any) -> Any:
     return pytree.tree_map_only(torch.Tensor, plain, examples)
 
 
+def _python_numbers(module: torch.nn.Module) -> dict[str, str]:
+    """The attributes that a capture takes as constants."""
+    attributes = ((f"{path}.{key}", item) for path, part in module.named_modules() for key, item in vars(part).items())
+    return {name.lstrip("."): repr(item) for name, item in attributes if type(item) in (bool, int, float)}
+
+
 def _positional_names(module: torch.nn.Module) -> list[str]:
     parameters = inspect.signature(module.forward).parameters.values()
     return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
@@ -93,7 +99,13 @@ def capture(
     _register_dataclasses(examples)
     if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # it knows tensors by identity, and we copy them
         dynamic_shapes = dynamic_shapes.dynamic_shapes(module, *examples)
-    hook = None if strict else module.register_forward_hook(lambda _, __, result: _register_dataclasses(result))
+    numbers, changed = _python_numbers(module), []
+
+    def after_forward(_: object, __: object, result: Any) -> None:
+        _register_dataclasses(result)
+        changed.extend(name for name, now in _python_numbers(module).items() if numbers.get(name, now) != now)
+
+    hook = None if strict else module.register_forward_hook(after_forward)
     try:
         with quiet_torch(), exact_lines(), torch.no_grad():
             program = torch.export.export(
@@ -104,6 +116,9 @@ def capture(
     finally:
         if hook is not None:
             hook.remove()
+    if changed:
+        message = f"forward() changes {', '.join(changed)}, and the file computes every call as the first."
+        warnings.warn(f"{message} To carry a number from call to call, keep it in a buffer.", TicoWarning, stacklevel=3)
     return program, _positional_names(module)
 
 

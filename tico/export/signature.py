@@ -1,6 +1,7 @@
 """The Python structure of a program's arguments and results."""
 
 import dataclasses
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -41,7 +42,7 @@ def to_tree(spec: pytree.TreeSpec, leaves: Iterator[Tree]) -> Tree:
     elif issubclass(kind, Mapping):
         keys = spec.context[1] if hasattr(kind, "default_factory") else spec.context
         if all(isinstance(key, bool | int | float | str | None) for key in pytree.tree_leaves(keys)):
-            return Tree("dict", None, tuple(keys), children)
+            return Tree("dict", "ordered" if kind is OrderedDict else None, tuple(keys), children)
     raise ExportError(
         f"The model takes or returns a {kind.__name__}, whose structure a file cannot hold. "
         "Use tuples, lists, dataclasses, and dicts with plain keys."

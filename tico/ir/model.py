@@ -23,7 +23,7 @@ class Tree:
     | number (a result computed as a tensor) | its place among the outputs        |                 |
     | constant                               | None, a bool, a number or a string |                 |
     | tuple, list                            |                                    | children        |
-    | dict                                   |                                    | both            |
+    | dict                                   | "ordered" for an OrderedDict       | both            |
     | namedtuple, record                     | the class, as `module:name`        | both            |
     """
 

@@ -1,7 +1,7 @@
 """Between a module's own arguments and results, and the flat tensors of its Graph."""
 
 import sys
-from collections import namedtuple
+from collections import OrderedDict, namedtuple
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any
@@ -123,7 +123,7 @@ def _record(tree: Tree, items: list[Any]) -> Any:
 _BUILDERS = {
     "tuple": lambda tree, items: tuple(items),
     "list": lambda tree, items: items,
-    "dict": lambda tree, items: dict(zip(tree.keys, items)),
+    "dict": lambda tree, items: (OrderedDict if tree.value == "ordered" else dict)(zip(tree.keys, items)),
     "namedtuple": _namedtuple,
     "record": _record,
 }
