@@ -96,6 +96,11 @@ def test_non_contiguous_inputs_and_numpy_arrays():
         torch.testing.assert_close(model(array), x.reshape(-1)[::5] * 2)
 
 
+def test_as_strided_is_refused_with_a_non_contiguous_example():
+    with pytest.raises(tico.ExportError, match="contiguous"):
+        tico.convert(Function(lambda x: x.as_strided((2, 2), (1, 2))), (torch.randn(3, 4).t(),))
+
+
 def test_tied_weights_are_stored_once(tmp_path):
     table, head = nn.Embedding(500, 100), nn.Linear(100, 500, bias=False)
     head.weight = table.weight

@@ -71,6 +71,17 @@ def _plain_examples(examples: Any) -> Any:
     return pytree.tree_map_only(torch.Tensor, plain, examples)
 
 
+def _refuse_strides_of_inputs(program: ExportedProgram, examples: Any) -> None:
+    """A file's inputs are contiguous, and as_strided would tell the difference."""
+    tensors = [leaf for leaf in pytree.tree_leaves(examples) if isinstance(leaf, torch.Tensor)]
+    strided = any(not tensor.is_contiguous() or tensor.storage_offset() for tensor in tensors)
+    if strided and any("as_strided" in str(node.target) for node in program.graph.nodes if node.op == "call_function"):
+        raise ExportError(
+            "The model uses as_strided, whose result depends on how an input lies in memory, and a file takes every "
+            "input as contiguous. Pass examples that are contiguous clones."
+        )
+
+
 def _python_numbers(module: torch.nn.Module) -> dict[str, str]:
     """The attributes that a capture takes as constants."""
     attributes = ((f"{path}.{key}", item) for path, part in module.named_modules() for key, item in vars(part).items())
@@ -99,7 +110,8 @@ def capture(
     _register_dataclasses(examples)
     if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # it knows tensors by identity, and we copy them
         dynamic_shapes = dynamic_shapes.dynamic_shapes(module, *examples)
-    numbers, changed = _python_numbers(module), []
+    numbers = _python_numbers(module)
+    changed: list[str] = []
 
     def after_forward(_: object, __: object, result: Any) -> None:
         _register_dataclasses(result)
@@ -116,6 +128,7 @@ def capture(
     finally:
         if hook is not None:
             hook.remove()
+    _refuse_strides_of_inputs(program, examples)
     if changed:
         message = f"forward() changes {', '.join(changed)}, and the file computes every call as the first."
         warnings.warn(f"{message} To carry a number from call to call, keep it in a buffer.", TicoWarning, stacklevel=3)
