@@ -193,3 +193,8 @@ def test_progress_shows_only_on_a_terminal(terminal, monkeypatch):
 
 def test_a_table_shows_names_as_they_are():
     assert "[bold]x[/y] :smile:" in table(["name"], [["[bold]x[/y] :smile:"]])
+
+
+def test_a_stored_golden_file_still_verifies(tt_export):
+    stored = ROOT / "tests/stored/golden"
+    assert "Matches PyTorch" in tt_export("verify", stored / "v1.circle", "--golden", stored / "v1.safetensors").stdout
