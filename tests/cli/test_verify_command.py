@@ -15,6 +15,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from tests.support import ROOT
 from tico.terminal import doing, progress, table
 
 MODEL = """
