@@ -86,6 +86,7 @@ def test_without_ttnn_check_says_what_to_install(tt_export, pair):
     assert "[ttnn]" in tt_export("check", "m.circle", status=2).stderr
 
 
+@pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="the page lists the operators of torch 2.13")
 def test_the_operators_page_is_current(tt_export):
     # The rest of the page comes from torch's decompositions, and so varies with its version.
     ours = [

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tico.errors import InputError
-from tico.ir import Entry, Graph, Value
+from tico.ir import Entry, Graph, GraphError, Value
 from tico.ir.dims import as_linear, substitute
 from tico.rewrites import simplify
 
@@ -78,7 +78,11 @@ def sizes_of(entry: Entry, tensors: Sequence[Tensor]) -> dict[str, int]:
 
 def graph_for(entry: Entry, sizes: dict[str, int]) -> Graph:
     """A copy of the entry's Graph with concrete shapes."""
-    graph = entry.graph.copy(sizes)
+    try:
+        graph = entry.graph.copy(sizes)
+    except GraphError as error:
+        shapes = ", ".join(f"{x.name}: {list(substitute(x.shape, sizes))}" for x in entry.graph.inputs)
+        raise InputError(f"The exported model does not work for {shapes}: {error}. Use other sizes.") from error
     if sizes:
         simplify(graph)
     return graph
