@@ -12,6 +12,10 @@ from torch import nn
 import tico
 from tests.operators.judges import Calls, check
 
+needs_torch_2_13 = pytest.mark.skipif(
+    torch.__version__ < "2.13", reason="torch 2.10 misstates an LSTM's state shape, and pins a pooled size's parity"
+)
+
 LINE, IMAGE, VOLUME = (2, 4, 9), (2, 4, 7, 9), (2, 4, 5, 6, 7)
 
 
@@ -118,6 +122,7 @@ def test_without_a_batch(family, path):
         lambda count: resizes(count, [{"size": 5}, {"scale_factor": 0.5}]),
     ],
 )
+@needs_torch_2_13
 def test_dynamic_batch_height_and_width(family, path):
     others = [(torch.randn(3, 4, 14, 19),), (torch.randn(1, 4, 17, 12),)]
     check(Each(family(2)), (torch.randn(2, 4, 15, 16),), path, dynamic=[(0, 2, 3)], others=others)
@@ -190,6 +195,7 @@ def test_patches_and_shuffles(path):
     check(Each(layers), (torch.randn(2, 8, 6, 8),), path)
 
 
+@needs_torch_2_13
 def test_recurrent_layers(path):
     layers = [
         nn.LSTM(9, 5, num_layers=2, bidirectional=True, batch_first=True),
@@ -207,6 +213,7 @@ def test_recurrent_cells_and_unbatched_sequences(path):
     check(Each(layers), (torch.randn(4, 9),), path)
 
 
+@needs_torch_2_13
 def test_recurrent_layer_with_a_dynamic_batch(path):
     lstm = nn.LSTM(9, 5, batch_first=True)
     check(lstm, (torch.randn(LINE),), path, dynamic=[(0,)], others=[(torch.randn(5, 4, 9),)])
