@@ -46,26 +46,29 @@ def as_tensor(item: Any, expected: Value) -> Tensor:
     return item.detach().cpu()
 
 
+def _mismatch(expected: Value, tensor: Tensor) -> str:
+    return f"{expected.name} should be {expected.type}, and is {describe(tensor)}"
+
+
 def sizes_of(entry: Entry, tensors: Sequence[Tensor]) -> dict[str, int]:
     """The value of each symbol. Raises InputError unless the tensors are what the model was exported for."""
     sizes: dict[str, int] = {}
     for expected, tensor in zip(entry.graph.inputs, tensors):
-        wrong = f"{expected.name} should be {expected.type}, and is {describe(tensor)}"
         if tensor.dtype != expected.dtype.to_torch() or tensor.ndim != expected.rank:
-            raise InputError(f"{wrong}.")
+            raise InputError(f"{_mismatch(expected, tensor)}.")
         for axis, (dim, size) in enumerate(zip(expected.shape, tensor.shape)):
             linear = as_linear(dim)
             if linear is None:
                 if dim != size:
-                    raise InputError(f"{wrong}. To vary dimension {axis}, export it as dynamic.")
+                    raise InputError(f"{_mismatch(expected, tensor)}. To vary dimension {axis}, export it as dynamic.")
                 continue
             symbol, scale, offset = linear
             known = sizes.setdefault(symbol.name, (size - offset) // scale)
             if known * scale + offset != size:
-                raise InputError(f"{wrong}: dimension {axis} is {dim}, with {symbol} = {known}.")
+                raise InputError(f"{_mismatch(expected, tensor)}: dimension {axis} is {dim}, with {symbol} = {known}.")
             if known < symbol.low or (symbol.high is not None and known > symbol.high):
                 reach = f"{symbol.low} or more" if symbol.high is None else f"{symbol.low} to {symbol.high}"
-                raise InputError(f"{wrong}: it was exported for {symbol} of {reach}.")
+                raise InputError(f"{_mismatch(expected, tensor)}: it was exported for {symbol} of {reach}.")
     for condition in entry.conditions:
         if substitute(condition, sizes) < 0:
             inputs = ", ".join(f"{value.name}: {value.type}" for value in entry.graph.inputs)
