@@ -1,12 +1,6 @@
 import pytest
-import torch
 
 from tico.runtime.mock import open_mock
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
 
 
 @pytest.fixture(scope="module")

@@ -87,6 +87,11 @@ class Value:
         return product(self.shape)
 
     @property
+    def nbytes(self) -> int:
+        """Raises `DynamicDimension` where the shape has a symbol."""
+        return int(self.numel) * self.dtype.itemsize
+
+    @property
     def static_shape(self) -> tuple[int, ...]:
         """The shape as integers; raises `DynamicDimension` where it has a symbol."""
         return tuple(map(int, self.shape))

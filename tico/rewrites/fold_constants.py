@@ -11,10 +11,6 @@ _ALWAYS_BYTES = 1 << 16
 _VIEWS = (ops.RESHAPE, ops.TRANSPOSE)
 
 
-def _nbytes(value: Value) -> int:
-    return int(value.numel) * value.dtype.itemsize
-
-
 def _stored(value: Value) -> Value:
     """What the file would hold of a constant. A broadcast one is never stored in full."""
     broadcast = value.made_by(ops.BROADCAST_TO)
@@ -33,8 +29,8 @@ def _keeps_file_small(node: Node) -> bool:
     if node.op is ops.RESHAPE and _tensor(node.inputs[0]).is_contiguous():
         return True  # the same bytes, which are stored once
     # A constant that something else reads too stays in the file, so folding frees nothing of it.
-    freed = sum(_nbytes(value) for value in set(node.inputs) if value.data and len(value.uses) == 1)
-    return sum(map(_nbytes, node.outputs)) <= max(freed, _ALWAYS_BYTES)
+    freed = sum(value.nbytes for value in set(node.inputs) if value.data and len(value.uses) == 1)
+    return sum(value.nbytes for value in node.outputs) <= max(freed, _ALWAYS_BYTES)
 
 
 @rewrites()

@@ -10,7 +10,7 @@ CHANNEL_AXIS = {
 """The operators that have a weight and a bias, each with the weight's axis of output channels."""
 
 
-def _is_per_channel(vector: Value, result: Value) -> bool:
+def is_per_channel(vector: Value, result: Value) -> bool:
     return vector.data is not None and vector.rank <= result.rank and all(dim == 1 for dim in vector.shape[:-1])
 
 
@@ -26,7 +26,7 @@ def fold_scale_and_shift(g: Builder, node: Node) -> Value | None:
         if not layer or layer.attrs["activation"] != "NONE" or result.shape != node.output.shape:
             continue
         x, weight, *bias = layer.inputs
-        if not _is_per_channel(vector, result) or not all(value.data for value in (weight, *bias)):
+        if not is_per_channel(vector, result) or not all(value.data for value in (weight, *bias)):
             continue
         assert vector.data and weight.data
         axis, activation = CHANNEL_AXIS[layer.op], node.attrs["activation"]

@@ -1,4 +1,5 @@
 from tico.ir import Builder, Node, Value, ops, rewrites
+from tico.rewrites.fold_scale_and_shift import is_per_channel
 
 _CONVOLUTIONS = (ops.CONV_2D, ops.DEPTHWISE_CONV_2D, ops.TRANSPOSE_CONV)
 
@@ -15,7 +16,7 @@ def sink_reshapes(g: Builder, node: Node) -> Value | None:
     if not reshape or not reshape.inputs[0].made_by(*_CONVOLUTIONS, alone=True):
         return None
     image = reshape.inputs[0]
-    per_channel = all(v.data and v.rank <= image.rank and all(dim == 1 for dim in v.shape[:-1]) for v in vectors)
+    per_channel = all(is_per_channel(vector, image) for vector in vectors)
     if not per_channel or x.shape[-1:] != image.shape[-1:] or x.shape != node.output.shape:
         return None
     return g.reshape(g.again(node, image, *vectors), x.shape)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tico.ir import Graph, Model, Node, Value, graph_text
+from tico.ir import Graph, Model, Node, graph_text
 from tico.kernels.registry import KERNEL_ERRORS, bind, failure
 from tico.runtime.backend import Backend, Observer, Options, Runner
 
@@ -17,10 +17,6 @@ class _Step(NamedTuple):
     operands: list[int]
     results: list[int]
     released: list[int]
-
-
-def _nbytes(value: Value) -> int:
-    return int(value.numel) * value.dtype.itemsize
 
 
 def _owned(tensor: Tensor, taken: set[int]) -> Tensor:
@@ -51,7 +47,7 @@ class CpuRunner(Runner):
             places = ([slot[value] for value in values] for values in (node.inputs, node.outputs, dying))
             self._steps.append(_Step(node, bind(node), *places))
         self._steps.reverse()
-        self._sizes = {slot[value]: _nbytes(value) for value in made}
+        self._sizes = {slot[value]: value.nbytes for value in made}
 
     def __call__(self, inputs: Sequence[Tensor], observer: Observer | None = None) -> list[Tensor]:
         given = [*inputs, *(self._state[name] for name in self._graph.state_before)]
