@@ -11,11 +11,10 @@ import torch
 from torch import Tensor
 
 from tico.ir import Source
-from tico.lowering.calls import FUNCTIONS
 from tico.lowering.program import Call, DeviceTensor, map_tensors
 from tico.lowering.specs import Spec, Symbol, format_arguments
+from tico.runtime.emulator import Fault, exact_results
 from tico.runtime.emulator.formats import rounded
-from tico.runtime.emulator.table import EMULATIONS, Fault
 from tico.verification.compare import Tolerance
 
 TOLERANCE = Tolerance(max_error=0.1, rel_l2=0.03, min_pcc=0.999)
@@ -104,16 +103,13 @@ def emulated_case(call: Call, known: Mapping[DeviceTensor, Tensor], with_weights
 
 def emulated(call: Call, numbers: Mapping[DeviceTensor, Tensor]) -> list[Tensor] | None:
     """What the call means in torch, where that is defined."""
-    own = FUNCTIONS[call.function].own_arguments(call.kwargs)
-    args, kwargs = map_tensors((call.args, own), lambda tensor: rounded(numbers[tensor], tensor.dtype))
     try:
-        found = EMULATIONS[call.function](*args, **kwargs)
+        parts = exact_results(call, numbers)
     except (Fault, RuntimeError, LookupError, TypeError, ValueError):
         return None
-    parts = found if isinstance(found, tuple) else (found,)
     if call.results:
         return [rounded(part, result.dtype) for part, result in zip(parts, call.results)]
-    return [part.clone() for part in parts]
+    return [part.float() if part.is_floating_point() else part for part in parts]
 
 
 def types_of(operands: Sequence[Operand]) -> str:

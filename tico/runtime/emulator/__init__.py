@@ -5,15 +5,19 @@ Each ttnn function has its meaning in the file of its family, as a function of t
 
 from tico.runtime.emulator import attention, conv, decoding, elementwise, matmul, mesh, movement, norm, reduction
 from tico.runtime.emulator.core import Emulator
-from tico.runtime.emulator.table import EMULATIONS
+from tico.runtime.emulator.results import emulated_results, exact_results
+from tico.runtime.emulator.table import EMULATIONS, Fault
 
 __all__ = [
     "EMULATIONS",
     "Emulator",
+    "Fault",
     "attention",
     "conv",
     "decoding",
     "elementwise",
+    "emulated_results",
+    "exact_results",
     "matmul",
     "mesh",
     "movement",

@@ -36,7 +36,7 @@ def _prepared(weight: Tensor, dtype: DataType) -> Tensor:
     """Rounded once, as ttnn does, with the output channels along a tile's rows. That takes longer than the product."""
     forms = _PREPARED.setdefault(weight, {})
     if dtype not in forms:
-        forms[dtype] = rounded(weight.movedim(0, -1), dtype).movedim(-1, 0).contiguous()
+        forms[dtype] = rounded(weight.movedim(0, -1), dtype).movedim(-1, 0).contiguous().to(weight.dtype)
     return forms[dtype]
 
 
@@ -59,7 +59,7 @@ def conv2d(
     config = conv_config or Symbol("ttnn.Conv2dConfig")()
     if (dtype := config.option("weights_dtype")) and dtype.is_block_float:
         weight_tensor = _prepared(weight_tensor, dtype)
-        bias_tensor = None if bias_tensor is None else rounded(bias_tensor, dtype)
+        bias_tensor = None if bias_tensor is None else rounded(bias_tensor, dtype).to(bias_tensor.dtype)
     image = _padded(_image(input_tensor, batch_size, input_height, input_width), padding, 0)
     bias = None if bias_tensor is None else bias_tensor.flatten()
     result = F.conv2d(image, weight_tensor, bias, tuple(stride), 0, tuple(dilation), groups)

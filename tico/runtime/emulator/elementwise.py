@@ -67,7 +67,10 @@ def activated(x: Tensor, *activations: Symbol | None) -> Tensor:
 
 
 def _tensor(operand: Tensor | float, like: Tensor) -> Tensor:
-    return operand if isinstance(operand, Tensor) else torch.tensor(operand, dtype=like.dtype, device="cpu")
+    if isinstance(operand, Tensor):
+        return operand
+    # A scalar reaches the device as float32.
+    return torch.tensor(operand, dtype=torch.float32 if like.is_floating_point() else like.dtype, device="cpu")
 
 
 def _emulate_binary(name: str, function: Callable[..., Tensor]) -> None:
