@@ -1,11 +1,15 @@
-"""Markers: `ttnn` and `hub` tests skip, with a reason, where they cannot run; `slow` ones run only with --slow."""
+"""Markers: `ttnn`, `simulator` and `hub` tests skip, with a reason, where they cannot run; `slow` needs --slow."""
 
 import importlib.util
+import os
 import sys
 from functools import cache
 
 import pytest
 import torch
+
+from tico.runtime import sfpi
+from tico.runtime.disk_cache import cache_folder
 
 
 def pytest_addoption(parser):
@@ -40,9 +44,11 @@ def hub_is_reachable():
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("ttnn") and importlib.util.find_spec("ttnn") is None:
+    if any(map(item.get_closest_marker, ("ttnn", "simulator"))) and importlib.util.find_spec("ttnn") is None:
         version = "{}.{}".format(*sys.version_info)
         pytest.skip(f"ttnn is not installed: it has wheels for Python 3.10 and 3.12 on Linux, and this is {version}")
+    if item.get_closest_marker("simulator") and not os.environ.get("TT_EXPORT_TTSIM"):
+        pytest.skip("TT_EXPORT_TTSIM names no simulator")
     if item.get_closest_marker("hub") and not hub_is_reachable():
         pytest.skip("the Hugging Face hub cannot be reached")
 
@@ -58,9 +64,11 @@ def pytest_runtest_makereport(item):
 
 @pytest.fixture(autouse=True, scope="session")
 def _own_weight_cache(tmp_path_factory):
-    """So that the tests neither fill nor trust the user's cache."""
+    """So that the tests neither fill nor trust the user's weights. Kernels take seconds each, so those are shared."""
+    kept = cache_folder()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TT_EXPORT_CACHE", str(tmp_path_factory.mktemp("weight_cache")))
+        patch.setattr(sfpi, "cache_folder", lambda: kept)
         yield
 
 

@@ -2,6 +2,7 @@
 
 import io
 import sys
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -43,3 +44,25 @@ def progress(activity: str) -> Iterator[None]:
 def doing(activity: str) -> None:
     if (status := _status.get()) is not None:
         status.update(Text(activity))
+
+
+class Heartbeat:
+    """Progress of work that may take minutes: on the spinner if there is one, and else as a line now and then."""
+
+    _SECONDS_BETWEEN_LINES = 20
+
+    def __init__(self, activity: str) -> None:
+        self._activity = activity
+        self._last_beat = self._last_line = time.monotonic()
+
+    def beat(self, activity: str | None = None) -> None:
+        """Call it at least once a second while the work goes on."""
+        self._activity, now = activity or self._activity, time.monotonic()
+        if now - self._last_beat > self._SECONDS_BETWEEN_LINES:  # new work starts after a pause
+            self._last_line = now
+        self._last_beat = now
+        if _status.get() is not None:
+            doing(self._activity)
+        elif now - self._last_line >= self._SECONDS_BETWEEN_LINES:
+            self._last_line = now
+            print(f"tico: {self._activity}", file=sys.stderr, flush=True)

@@ -15,7 +15,7 @@ from tico.errors import TicoError, TicoWarning
 Command = Callable[..., None]
 
 CHECK_FAILED, BAD_INPUT = 1, 2
-COMPUTING_DEVICES = ("auto", "cpu", "litert", "emulator", "ttnn")
+COMPUTING_DEVICES = ("auto", "cpu", "litert", "emulator", "simulator", "ttnn")
 """All but the mock, which gives no numbers."""
 
 

@@ -15,6 +15,7 @@ DEVICES = {
     "litert": ("tico.runtime.litert", "LiteRtBackend"),
     "emulator": ("tico.runtime.program_backend", "EmulatorBackend"),
     "mock": ("tico.runtime.program_backend", "MockBackend"),
+    "simulator": ("tico.runtime.program_backend", "SimulatorBackend"),
     "ttnn": ("tico.runtime.program_backend", "TtnnBackend"),
 }
 ARCHITECTURES = ("wormhole", "blackhole")

@@ -28,6 +28,10 @@ WeightUploader = Callable[[Weight, Callable[[], Any]], Handle]
 _GRACE_SECONDS = 1.0
 
 
+class DeviceLost(DeviceError):
+    """The device has ended, and every tensor on it is gone."""
+
+
 def reason_of(error: Exception) -> str:
     # ttnn's assertions read "TT_FATAL @ file: condition\ninfo:\nwhat is wrong\nbacktrace:\n...".
     text = str(error).partition("backtrace:")[0]
@@ -64,6 +68,10 @@ class Device(ABC):
                     "End this process; a card then needs a reset (`tt-smi -r`)."
                 )
             yield
+
+    def abandon(self, run: threading.Thread) -> None:
+        """Nobody waits for this thread's run any more."""
+        self.abandoned_run = run
 
     def is_stuck(self) -> bool:
         run = self.abandoned_run
@@ -102,9 +110,28 @@ class Device(ABC):
     def require_alive(self, tensor: Handle) -> None:  # noqa: B027
         """What is left of a download on a device that gives no numbers."""
 
-    @abstractmethod
+    def sharding(self, tensor: Handle) -> str:
+        """ttnn's JSON for the memory config of a sharded tensor, and otherwise nothing."""
+        return ""
+
     def capture(self, run: Callable[[], None]) -> Any:
         """Record the calls that `run` makes as a trace, without executing them."""
+        trace = self.begin_capture()
+        try:
+            try:
+                run()
+            finally:
+                self.end_capture(trace)
+        except BaseException:
+            self.release_trace(trace)
+            raise
+        return trace
+
+    def begin_capture(self) -> Any:
+        raise NotImplementedError
+
+    def end_capture(self, trace: Any) -> None:
+        raise NotImplementedError
 
     @abstractmethod
     def replay(self, trace: Any) -> None: ...

@@ -33,8 +33,8 @@ class Damaged(Exception):
     """An entry is not what was written under its key."""
 
 
-def configured() -> DiskCache | None:
-    """The cache that the environment asks for."""
+def cache_folder() -> Path | None:
+    """The folder for all that we keep between runs, unless the environment asks for none."""
     chosen = os.environ.get(FOLDER_VARIABLE, "")
     if chosen.lower() == "off":
         return None
@@ -43,7 +43,13 @@ def configured() -> DiskCache | None:
         chosen = os.path.join(base if os.path.isabs(base) else os.path.expanduser("~/.cache"), "tt-export")
         if not os.path.isabs(chosen):  # a user without a home
             return None
-    return DiskCache(Path(os.path.abspath(os.path.expanduser(chosen)), "weights"), _limit())
+    return Path(os.path.abspath(os.path.expanduser(chosen)))
+
+
+def configured() -> DiskCache | None:
+    """The cache of weights that the environment asks for."""
+    folder = cache_folder()
+    return folder and DiskCache(folder / "weights", _limit())
 
 
 def _limit() -> int:

@@ -16,32 +16,16 @@ import struct
 import subprocess
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
 from tico.errors import DeviceError, InputError
+from tico.runtime.boards import BOARDS, Board
 from tico.runtime.device import Handle
-from tico.runtime.ttnn_device import TtnnDevice, shared_device, ttnn_directory
+from tico.runtime.sfpi import COMPILER, link_runtime_files
+from tico.runtime.ttnn_device import WITHOUT_DEBUGGING, TtnnDevice, shared_device, ttnn_directory
 from tico.runtime.ttnn_mesh import TtnnMesh
-
-
-@dataclass(frozen=True)
-class Board:
-    name: str
-    chip: str
-    chips: int
-    board_id: int
-    harvesting: dict[str, int]
-
-
-_BLACKHOLE_HARVESTING = {"harvest_mask": 192, "eth_harvesting_mask": 288, "pcie_harvesting_mask": 2}
-BOARDS = {
-    ("wormhole", 1): Board("n150", "wormhole_b0", 1, 0x100018000000001, {"harvest_mask": 64}),
-    ("wormhole", 2): Board("n300", "wormhole_b0", 2, 0x100014000000001, {"harvest_mask": 65}),
-    ("blackhole", 1): Board("p150", "blackhole", 1, 0x40100000001, _BLACKHOLE_HARVESTING),
-}
 
 
 class Mock(TtnnDevice):
@@ -52,7 +36,7 @@ class Mock(TtnnDevice):
         home = Path(tempfile.mkdtemp(prefix="tico-mock-"))
         atexit.register(_remove, home, os.getpid())
         _lay_out_root(home / "root", package)
-        (home / "cluster.yaml").write_text(_cluster(board))
+        (home / "cluster.yaml").write_text(board.cluster_description())
         variables = {
             "TT_METAL_MOCK_CLUSTER_DESC_PATH": str(home / "cluster.yaml"),
             "TT_METAL_RUNTIME_ROOT": str(home / "root"),
@@ -60,10 +44,7 @@ class Mock(TtnnDevice):
             "TT_METAL_LOGS_PATH": str(home / "logs"),
             "TT_METAL_SIMULATOR": None,
             "TT_METAL_SLOW_DISPATCH_MODE": None,
-            # Debugging aids that cost time for each kernel, error or call. The inspector also opens a port.
-            "TT_METAL_INSPECTOR": "0",
-            "TT_METAL_DISABLE_XIP_DUMP": "1",
-            "TT_METAL_DISABLE_BACKTRACE": "1",
+            **WITHOUT_DEBUGGING,
         }
         super().__init__("mock", variables, mesh=(1, board.chips))
 
@@ -120,28 +101,11 @@ def _remove(home: Path, owner: int) -> None:
         shutil.rmtree(home, ignore_errors=True)
 
 
-def _cluster(board: Board) -> str:
-    """ttnn's description of a board. Python's notation for these values is also YAML."""
-    chips = list(range(board.chips))
-    links = [[{"chip": 0, "chan": 8 + lane}, {"chip": 1, "chan": lane}] for lane in (0, 1)]
-    description = {
-        "boards": [[{"board_id": board.board_id}, {"board_type": board.name}, {"chips": chips}]],
-        "arch": dict.fromkeys(chips, board.chip),
-        "chips": {chip: [chip, 0, 0, 0] for chip in chips if board.chip != "blackhole"},
-        "chips_with_mmio": [{0: 0}],
-        "ethernet_connections": links if board.chips > 1 else [],
-        "harvesting": {chip: {"noc_translation": "true", **board.harvesting} for chip in chips},
-    }
-    return str(description)
-
-
 def _lay_out_root(root: Path, package: Path) -> None:
     """ttnn's own runtime files, with the placeholder where ttnn looks for its compiler."""
-    tools = root / "runtime/sfpi/compiler/bin"
-    tools.mkdir(parents=True)
-    for shared in ("runtime/hw", "tt_metal", "ttnn"):
-        (root / shared).symlink_to(package / shared)
-    compiler = tools / "riscv-tt-elf-g++"
+    link_runtime_files(root, package)
+    compiler = root / "runtime/sfpi" / COMPILER
+    compiler.parent.mkdir(parents=True)
     compiler.write_text(_placeholder(f"{compiler.name} {_firmware_compiler(package)}"))
     compiler.chmod(0o700)
 

@@ -1,4 +1,4 @@
-"""The Backend of the three devices that run a Program: `emulator`, `mock` and `ttnn`."""
+"""The Backend of the devices that run a Program: `emulator`, `mock`, `simulator` and `ttnn`."""
 
 from __future__ import annotations
 
@@ -109,6 +109,13 @@ class MockBackend(ProgramBackend):
         if options.trace:
             raise DeviceError('Capturing a trace crashes ttnn\'s mock. Check trace=True on device="emulator".')
         return open_mock(options.arch, options.mesh or (1, 1))
+
+
+class SimulatorBackend(ProgramBackend):
+    def open_device(self, options: Options) -> Device:
+        from tico.runtime.simulator import open_simulator
+
+        return open_simulator(options)
 
 
 class TtnnBackend(ProgramBackend):

@@ -48,13 +48,14 @@ def load(
     """Open a model on a device. Use the session in a `with` block, or close it.
 
     Args:
-        device: `cpu`, `litert`, `emulator`, `mock`, `ttnn`, or `auto` for a card if there is one and else `cpu`.
-        precision: The number format on the three ttnn devices: `fp32`, `bf16`, `bfp8` or `bfp4`, or a mapping from
+        device: `cpu`, `litert`, `emulator`, `mock`, `simulator`, `ttnn`, or `auto` for a card if there is one and
+            else `cpu`.
+        precision: The number format on the four ttnn devices: `fp32`, `bf16`, `bfp8` or `bfp4`, or a mapping from
             module paths to those, where "" is the whole model. Left out, it is the choice that the file stores, if
             any; `auto` insists on that. `cpu` computes in the file's own dtypes.
         fallback: With False, refuse a model that needs the host for some operator, or on `litert` a call that
             needs `cpu`.
-        arch: `wormhole` or `blackhole`, for `emulator` and `mock`. A card tells its own.
+        arch: `wormhole` or `blackhole`, for `emulator`, `mock` and `simulator`. A card tells its own.
         mesh: The rows and columns of chips.
         trace: Capture the ttnn calls once, and replay them.
         timeout: Seconds after which a stuck run ends with an error.

@@ -30,6 +30,9 @@ _TRACE_BYTES = 64 << 20
 _LARGE_BYTES = 4 << 20
 _UNRELEASED = "built from source"
 
+WITHOUT_DEBUGGING = {"TT_METAL_INSPECTOR": "0", "TT_METAL_DISABLE_XIP_DUMP": "1", "TT_METAL_DISABLE_BACKTRACE": "1"}
+"""ttnn's debugging aids cost time for each kernel, error or call. The inspector also opens a port."""
+
 _choice = threading.Lock()
 _chosen: TtnnDevice | None = None
 
@@ -45,6 +48,18 @@ def ttnn_directory(device: str) -> Path:
             'device="emulator" and device="cpu" work without it.'
         )
     return Path(spec.origin).parent
+
+
+def checked_version() -> str:
+    """The version of the installed ttnn, with a warning if it is not one that we test."""
+    try:
+        version = importlib.metadata.version("ttnn")
+    except importlib.metadata.PackageNotFoundError:
+        version = _UNRELEASED
+    if version not in ttnn_versions.TESTED:
+        advice = f"`pip install ttnn=={ttnn_versions.CURRENT}` gives the one that is"
+        warn(f"ttnn {version} is not tested with this release; {advice}.")
+    return version
 
 
 def shared_device(name: str, make: Callable[[], TtnnDevice], mesh: tuple[int, int] = (1, 1)) -> TtnnDevice:
@@ -129,7 +144,7 @@ class TtnnDevice(Device):
 
     def _start(self) -> None:
         if self.ttnn is None:
-            self.ttnn_version = self._checked_version()
+            self.ttnn_version = checked_version()
             importlib.import_module("loguru").logger.disable("ttnn")
             self.ttnn = importlib.import_module("ttnn")
             self._constants = {name: self._named(name.value) for name in (*DataType, *Layout, DRAM, L1)}
@@ -143,17 +158,6 @@ class TtnnDevice(Device):
     def _stop(self) -> None:
         handle, self.handle = self.handle, None
         self.ttnn.close_device(handle)
-
-    @staticmethod
-    def _checked_version() -> str:
-        try:
-            version = importlib.metadata.version("ttnn")
-        except importlib.metadata.PackageNotFoundError:
-            version = _UNRELEASED
-        if version not in ttnn_versions.TESTED:
-            advice = f"`pip install ttnn=={ttnn_versions.CURRENT}` gives the one that is"
-            warn(f"ttnn {version} is not tested with this release; {advice}.")
-        return version
 
     def resolve(self, argument: Any) -> Any:
         """The real object for a constant or a Symbol, inside lists too."""
@@ -226,17 +230,15 @@ class TtnnDevice(Device):
     def deallocate(self, tensor: Handle) -> None:
         tensor.deallocate(True)  # ttnn.deallocate, without a wrapper that costs as much again
 
-    def capture(self, run: Callable[[], None]) -> Any:
-        trace = self.ttnn.begin_trace_capture(self.handle, cq_id=0)
-        try:
-            try:
-                run()
-            finally:
-                self.ttnn.end_trace_capture(self.handle, trace, cq_id=0)
-        except BaseException:
-            self.release_trace(trace)
-            raise
-        return trace
+    def sharding(self, tensor: Handle) -> str:
+        config = tensor.memory_config()
+        return config.to_json() if config.is_sharded() else ""
+
+    def begin_capture(self) -> Any:
+        return self.ttnn.begin_trace_capture(self.handle, cq_id=0)
+
+    def end_capture(self, trace: Any) -> None:
+        self.ttnn.end_trace_capture(self.handle, trace, cq_id=0)
 
     def replay(self, trace: Any) -> None:
         self.ttnn.execute_trace(self.handle, trace, cq_id=0, blocking=True)

@@ -47,7 +47,7 @@ def run_within(seconds: float, executor: Executor, run: Callable[[Hook], T], hoo
     finally:  # on Ctrl-C too
         if not outcome.done():
             given_up.set()
-            device.abandoned_run = worker
+            device.abandon(worker)
             executor.may_write_states()
     if not given_up.is_set():
         return outcome.result()

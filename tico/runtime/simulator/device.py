@@ -1,0 +1,117 @@
+"""The simulator as a Device. Each has a process of its own, so any number of them may be open, beside any other."""
+
+from __future__ import annotations
+
+import tempfile
+import threading
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tico.errors import DeviceError
+from tico.lowering.listing import format_source
+from tico.lowering.program import Call, Program
+from tico.lowering.shards import each
+from tico.lowering.specs import Spec
+from tico.runtime.backend import Options
+from tico.runtime.device import Device, DeviceLost, Handle
+from tico.runtime.simulator.channel import Channel
+from tico.runtime.simulator.installation import simulator_environment
+from tico.runtime.ttnn_device import checked_version
+from tico.terminal import Heartbeat
+
+
+class Simulator(Device):
+    name = "simulator"
+
+    def __init__(self, options: Options) -> None:
+        super().__init__()
+        self.arch = options.arch or "wormhole"
+        self._heartbeat = Heartbeat("Starting the simulator")
+        self._binding: dict[Call, str] = {}
+        self._scratch = tempfile.TemporaryDirectory(prefix="tico-simulator-")
+        try:
+            environment = simulator_environment(options, Path(self._scratch.name))
+            self.ttnn_version = checked_version()
+            self._channel = Channel(environment, Path(self._scratch.name), self._heartbeat.beat)
+        except BaseException:
+            self._scratch.cleanup()
+            raise
+        try:
+            self._channel.request("start", options.mesh or (1, 1), options.trace, timeout=options.timeout)
+        except BaseException as error:
+            self.close()
+            if isinstance(error, DeviceLost):
+                raise DeviceError(f"ttnn could not open the simulator. {error}") from error
+            raise
+
+    @property
+    def is_lost(self) -> bool:
+        return bool(self._channel.ending)
+
+    def adapted(self, program: Program) -> Program:
+        calls = program.calls
+        self._binding = {call: f"call {place} of {len(calls)}" for place, call in enumerate(calls, 1)}
+        return program
+
+    def bind(self, call: Call) -> tuple[Callable[..., Any], list[Any], dict[str, Any]]:
+        activity = f"Simulating {self._binding.get(call, 'a call')}, {call.function} {format_source(call.source)}"
+        return partial(self._call, activity.strip(), call.function), list(call.args), dict(call.kwargs)
+
+    def _call(self, activity: str, function: str, /, *args: Any, **kwargs: Any) -> Any:
+        self._heartbeat.beat(activity)
+        return self._channel.request("call", function, args, kwargs)
+
+    def upload(self, data: torch.Tensor, spec: Spec) -> Handle:
+        self._heartbeat.beat("Uploading to the simulator")
+        return self._channel.request("upload", each(_alone, data), spec)
+
+    def write(self, data: torch.Tensor, spec: Spec, target: Handle) -> None:
+        self._channel.request("write", each(_alone, data), spec, target)
+
+    def download(self, tensor: Handle) -> torch.Tensor:
+        return self._channel.request("download", tensor)
+
+    def deallocate(self, tensor: Handle) -> None:
+        self._channel.request("deallocate", tensor)
+
+    def sharding(self, tensor: Handle) -> str:
+        return self._channel.request("sharding", tensor)
+
+    def begin_capture(self) -> Any:
+        return self._channel.request("begin_capture")
+
+    def end_capture(self, trace: Any) -> None:
+        if not self.is_lost:
+            self._channel.request("end_capture", trace)
+
+    def replay(self, trace: Any) -> None:
+        self._heartbeat.beat("Simulating the trace")
+        self._channel.request("replay", trace)
+
+    def release_trace(self, trace: Any) -> None:
+        if not self.is_lost:
+            self._channel.request("release_trace", trace)
+
+    def launch_count(self) -> int | None:
+        return self._channel.request("launch_count")
+
+    def abandon(self, run: threading.Thread) -> None:
+        super().abandon(run)
+        self._channel.end("A run on the simulator was given up, and the simulator has been ended.")
+
+    def close(self) -> None:
+        self._channel.close()
+        self._scratch.cleanup()
+
+
+def _alone(data: torch.Tensor) -> torch.Tensor:
+    """A view would be pickled with all that it is a view of."""
+    return data if data.untyped_storage().nbytes() == data.nbytes else data.clone()
+
+
+def open_simulator(options: Options) -> Simulator:
+    return Simulator(options)
