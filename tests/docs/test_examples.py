@@ -36,7 +36,7 @@ RUN_ELSEWHERE = {
     "python -m benchmarks.": "by hand",
     'eval "$(': "the tests of completion and of the simulator",
     "_TT_EXPORT_COMPLETE": "the tests of completion",
-    "python out/ttnn_model.py": "tests/simulator, since it opens a card",
+    "python out/ttnn_model.py": "tests/old_ttnn, since it opens a card",
     "tt-export mock pytest": "tests/tuning, with a model that has a problem",
     "tt-export doctor": "tests/cli, since it starts a process for each device",
 }

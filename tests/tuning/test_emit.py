@@ -1,4 +1,4 @@
-"""`tt-export emit`. tests/simulator runs a script on real kernels."""
+"""`tt-export emit`. tests/old_ttnn runs a script on real kernels."""
 
 import ast
 import runpy

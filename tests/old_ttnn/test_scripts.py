@@ -14,7 +14,7 @@ import tico
 from tico.jobs.emit import emit_file
 
 pytestmark = pytest.mark.skipif(
-    not os.environ.get("TT_METAL_SIMULATOR"), reason="needs the simulator: run `python -m tests.simulator`"
+    not os.environ.get("TT_METAL_SIMULATOR"), reason="needs the simulator: run `python -m tests.old_ttnn`"
 )
 
 
