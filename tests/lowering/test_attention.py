@@ -158,7 +158,7 @@ def test_decoding_with_more_heads_than_its_kernel_takes():
 
 def test_float32_is_composed():
     found = calls(layer(by_masked_fill), torch.randn(2, 9, 48), precision="fp32")
-    assert (found["softmax"], found.get(SDPA)) == (1, None)
+    assert (found["matmul"], found["exp"], found.get("softmax"), found.get(SDPA)) == (2, 1, None, None)
 
 
 def test_mask_indexed_in_order_stays_on_the_device():

@@ -33,7 +33,8 @@ def operand(name, dtype, shape=SHAPE):
 def each(table):
     for dtypes, names in table.items():
         for name in names.split():
-            yield from ((name, dtype) for dtype in (BFLOAT16, FLOAT32, INT32) if dtype in dtypes)
+            tried = [FLOAT32] if name in ("softplus", "pow") else [BFLOAT16, FLOAT32, INT32]
+            yield from ((name, dtype) for dtype in tried if dtype in dtypes)
 
 
 def with_number(function, a, number):

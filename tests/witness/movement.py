@@ -42,7 +42,7 @@ def rows_in(dtype, layout):
     yield row("slice", t(9), [2], [7], reference=sliced)
     yield row("slice", t(2, 3, 2, 3, 4), [1, 0, 0, 1, 0], [2, 3, 2, 3, 3], reference=sliced)
     yield row("slice", t(4, 4), [0, 0], [4, 4], reference=sliced)
-    yield row("pad", t(2, 5, 7), [(0, 0), (0, 2), (0, 3)], 3)
+    yield row("pad", t(2, 5, 7), [(0, 0), (0, 2), (0, 3)], 0 if (dtype, layout) == (FLOAT32, ROW_MAJOR) else 3)
     yield row("pad", t(2, 5, 7), [(0, 1), (0, 40), (0, 30)], 0)
     yield row("pad", t(7), [(0, 2)], 0)
     yield row("repeat", t(2, 5, 7), [2, 3, 2])

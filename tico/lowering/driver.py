@@ -15,8 +15,10 @@ from tico.lowering.constants import FoldingBuilder, folded
 from tico.lowering.formats import Formats
 from tico.lowering.layouts import note_wishes
 from tico.lowering.lowerer import Lowerer
+from tico.lowering.nonfinite import RESTORES
 from tico.lowering.program import Call, DeviceTensor, HostTensor, Program
 from tico.lowering.registry import RULES, Rule
+from tico.lowering.rules.activation import separate_activation
 from tico.lowering.schedule import final_downloads
 from tico.lowering.specs import TILE, Spec
 
@@ -24,6 +26,11 @@ if TYPE_CHECKING:
     import torch
 
 _SPELLING = Rule(lambda tt, *operands, **attrs: spell(tt.g, tt.node), sharded=True)
+
+
+def _restore_nan(tt: Lowerer, *operands: Value, **attrs: Any) -> Value:
+    tt.formats.tested.remove(tt.result)  # or the operator would be restored again among its own pieces
+    return RESTORES[tt.node.op](tt.g, tt.node)
 
 
 class Driver:
@@ -80,7 +87,17 @@ class Driver:
         pieces, tt.g.nodes = tt.g.nodes, []
         if tt.is_wide:
             tt.formats.wide.update(x for piece in pieces for x in piece.outputs if x.dtype.is_float)
+        if not tt.formats.tested.isdisjoint(tt.node.outputs):
+            tt.formats.tested.update(x for piece in pieces for x in piece.outputs if x.dtype.is_float)
         self._lower_all(pieces)
+
+    def _rules_for(self, node: Node) -> list[Rule]:
+        rules = [*RULES.get(node.op, ()), *[_SPELLING] * node.op.composite]
+        if self.tt.formats.tested.isdisjoint(node.outputs):
+            return rules
+        if node.attrs.get("activation", "NONE") != "NONE":
+            return [Rule(separate_activation), *rules]
+        return [Rule(_restore_nan), *rules] if node.op in RESTORES else rules
 
     def _lower(self, node: Node) -> None:
         if (constants := folded(node)) is not None:  # a piece of a spelling
@@ -92,7 +109,7 @@ class Driver:
                 self.tt.bind(value, HostTensor(value.static_shape, str(value.dtype), constant=partial(_empty, value)))
             return
         reasons, calls = [], []
-        for rule in (*RULES.get(node.op, ()), *[_SPELLING] * node.op.composite):
+        for rule in self._rules_for(node):
             try:
                 return self._apply(rule, node)
             except Refused as refusal:

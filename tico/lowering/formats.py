@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from tico.ir import Graph, Node, Value, ops
+from tico.lowering.nonfinite import COMPARISONS, tested_values
 from tico.lowering.overrides import Overrides
 from tico.lowering.specs import BFLOAT4_B, BFLOAT8_B, BFLOAT16, FLOAT32, INT32, DataType, compute_config
 
 WEIGHT_FORMATS = {"fp32": FLOAT32, "bf16": BFLOAT16, "bfp8": BFLOAT8_B, "bfp4": BFLOAT4_B}
 
-_COMPARISONS = {ops.EQUAL, ops.NOT_EQUAL, ops.LESS, ops.LESS_EQUAL, ops.GREATER, ops.GREATER_EQUAL}
 _ROUNDINGS = {ops.FLOOR, ops.CEIL, ops.ROUND, ops.TRUNC, ops.FLOOR_DIV, ops.FLOOR_MOD}
-_NEED_EVERY_DIGIT = {ops.SIN, ops.COS, ops.ARG_MAX, ops.ARG_MIN, ops.TOPK_V2, *_ROUNDINGS, *_COMPARISONS}
+_NEED_EVERY_DIGIT = {ops.SIN, ops.COS, ops.ARG_MAX, ops.ARG_MIN, ops.TOPK_V2, *_ROUNDINGS, *COMPARISONS}
 
 
 class Formats:
@@ -20,13 +20,19 @@ class Formats:
         self.precision = precision
         self._overrides = overrides
         self.float = FLOAT32 if precision == "fp32" else BFLOAT16
-        self.wide = _index_arithmetic(graph)
-        """The float values that are float32 at any precision."""
+        self.tested = tested_values(graph)
+        """The values whose NaNs and infinities have to be kept."""
+        self.counted = _counted(graph)
+        """The floats that are computed from integers and masks alone."""
+        self.wide = _index_arithmetic(graph, self.counted) | self.tested
+        """The values that are float32 at any precision."""
         if overrides and precision != "fp32":
             asked = [node for node in graph.nodes if overrides.of(node) == "fp32"]
             self.wide.update(value for node in asked for value in node.outputs if value.dtype.is_float)
         # On Wormhole, HiFi4 with float32 accumulation gives rare large errors.
         self.compute = compute_config("HiFi4" if arch == "blackhole" else "HiFi3")
+        self.narrow_compute = compute_config("HiFi4", fp32_dest_acc_en=False)
+        """For a kernel that needs the whole destination register, of which float32 accumulation leaves half."""
 
     def of(self, value: Value) -> DataType:
         if value.dtype.is_integer:
@@ -38,11 +44,7 @@ class Formats:
         return WEIGHT_FORMATS[self._overrides.of(node) if self._overrides else self.precision]
 
 
-def _index_arithmetic(graph: Graph) -> set[Value]:
-    """Floats computed from integers and masks alone, on their way to an index, a comparison or an angle.
-
-    bfloat16 counts only to 256, so position 1001 times a rotary frequency would be off by whole radians.
-    """
+def _counted(graph: Graph) -> set[Value]:
     counted: set[Value] = set()
     for node in graph.nodes:
         varying = [x for x in node.inputs if x.data is None]
@@ -50,6 +52,14 @@ def _index_arithmetic(graph: Graph) -> set[Value]:
         from_counted = any(x in counted for x in varying) and all(x in counted or not x.dtype.is_float for x in varying)
         if from_integers or from_counted:
             counted.update(value for value in node.outputs if value.dtype.is_float)
+    return counted
+
+
+def _index_arithmetic(graph: Graph, counted: set[Value]) -> set[Value]:
+    """The counted floats on their way to an index, a comparison or an angle.
+
+    bfloat16 counts only to 256, so position 1001 times a rotary frequency would be off by whole radians.
+    """
     wide: set[Value] = set()
     for node in reversed(graph.nodes):
         if _needs_every_digit(node) or any(value in wide for value in node.outputs):

@@ -66,6 +66,12 @@ def RESIDUAL_NORM(x: Value, residual: Value, *vectors: Value, norm: Op, epsilon:
 
 
 @fused
+def POSITIVE_POWER(base: Value, exponent: Value) -> Type:
+    """POW, where the base is finite and not negative, and the exponent is no NaN."""
+    return ops.POW.infer(base, exponent)  # type: ignore[return-value]
+
+
+@fused
 def ALL_REDUCE(x: Value) -> Type:
     """The sum of `x` over the chips of a mesh."""
     return x.type

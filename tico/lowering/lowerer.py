@@ -67,12 +67,16 @@ class Lowerer(Calls):
 
     @property
     def is_wide(self) -> bool:
-        """Whether the node is index arithmetic, which is float32 at any precision."""
+        """Whether the node is float32 at any precision, as index arithmetic and tests for NaN are."""
         return not self.formats.wide.isdisjoint((*self.node.inputs, *self.node.outputs))
 
     def format(self, x: Value) -> DataType:
         """The format in which this node reads or makes `x`."""
         return DataType.FLOAT32 if x.dtype.is_float and self.is_wide else self.formats.of(x)
+
+    def widen_pieces(self) -> None:
+        """Compute in float32 what the rule has made with `g` so far."""
+        self.formats.wide.update(x for piece in self.g.nodes for x in piece.outputs if not x.dtype.is_integer)
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         def tensors(item: Any) -> Any:

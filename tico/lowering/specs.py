@@ -11,6 +11,7 @@ from enum import Enum
 from typing import Any
 
 TILE_SIZE = 32
+LARGEST_BFLOAT16 = (2 - 2**-7) * 2.0**127
 
 
 class Constant(Enum):

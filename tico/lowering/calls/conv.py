@@ -9,23 +9,29 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from tico.lowering import l1
 from tico.lowering.calls.elementwise import require_activation
-from tico.lowering.calls.table import declares, require, require_dtype, require_rows
+from tico.lowering.calls.table import declares, destination_tiles, require, require_dtype, require_rows
 from tico.lowering.specs import (
     BFLOAT8_B,
     BFLOAT16,
     FLOAT32,
     ROW_MAJOR,
     TILE,
+    TILE_SIZE,
     DataType,
     Layout,
     Memory,
     Spec,
     Symbol,
+    round_up,
     unary,
 )
 
 Sizes = Sequence[int]
+
+_PACKET_BYTES = 8192
+"""The most that Wormhole's network moves at once. Blackhole's moves twice that, and is held to the same limit."""
 
 
 def four_sides(padding: Sizes) -> tuple[int, ...]:
@@ -46,6 +52,20 @@ def window_counts(
         starts_outside = ceil_mode and (count - 1) * stride[axis] >= image[axis] + before
         counts.append(count - starts_outside)
     return counts
+
+
+def widest_kernel(channels: int, dtype: DataType, config: Symbol) -> int:
+    """How many pixels a convolution's reader can fetch at once. It fetches each row of an undilated window whole."""
+    scheme = config.option("shard_layout")
+    is_split = scheme is not None and scheme.name == l1.BLOCK
+    on_a_core = l1.shard(TILE_SIZE, channels, l1.BLOCK, "wormhole")[1] if is_split else round_up(channels)
+    return _PACKET_BYTES // (on_a_core * (4 if dtype is FLOAT32 else 2))
+
+
+def averages_fit(channels: int, kernel: Sizes, compute_config: Symbol | None) -> bool:
+    """An average over 32 pixels or fewer takes up to 8 tiles of channels at a time, whatever the register holds."""
+    at_a_time = 4 if math.prod(kernel) > TILE_SIZE else 8
+    return min(math.ceil(channels / TILE_SIZE), at_a_time) <= destination_tiles(compute_config)
 
 
 def _require_image(x: Spec, batch: int, height: int, width: int, channels: int) -> None:
@@ -89,6 +109,10 @@ def conv2d(
     config = conv_config or Symbol("ttnn.Conv2dConfig")()
     require_activation(config.option("activation"))
     require(config.option("activation") != unary("GELU"), "takes a GELU without parameters from a coarse table")
+    is_matmul = (*kernel_size, *stride) == (1, 1, 1, 1) and not any(padding)
+    fetched = kernel_size[1] if dilation[1] == 1 else 1
+    fits = is_matmul or fetched <= widest_kernel(in_channels, input_tensor.dtype, config)
+    require(fits, f"does not compile where a row of its window has more than {_PACKET_BYTES} bytes")
     counts = window_counts(image, kernel_size, stride, padding, dilation, False)
     shape = (1, 1, batch_size * math.prod(counts), out_channels)
     layout = config.option("output_layout", TILE)
@@ -139,6 +163,8 @@ def avg_pool2d(
     config_tensor_in_dram: bool = False,
     compute_kernel_config: Symbol | None = None,
 ) -> Spec:
+    fits = averages_fit(channels, kernel_size, compute_kernel_config)
+    require(fits, "overruns its register with float32 accumulation, over 128 channels and a window of 32 or less")
     image = (x, batch_size, input_h, input_w, channels)
     window = (kernel_size, stride, padding, (1, 1), ceil_mode)
     return max_pool2d(*image, *window, output_layout=output_layout)

@@ -2,7 +2,14 @@
 
 from __future__ import annotations
 
-from tico.lowering.calls.table import declares, require, require_dtype, require_interleaved, require_tiles
+from tico.lowering.calls.table import (
+    declares,
+    destination_tiles,
+    require,
+    require_dtype,
+    require_interleaved,
+    require_tiles,
+)
 from tico.lowering.specs import BFLOAT16, INT32, ROW_MAJOR, TILE_SIZE, Memory, Spec, Symbol
 
 
@@ -14,6 +21,12 @@ def on_one_core(width: int) -> Symbol:
         Symbol("ttnn.ShardStrategy.HEIGHT"),
         use_height_and_width_as_shard_shape=True,
     )
+
+
+def heads_fit(size: int, compute_config: Symbol | None) -> bool:
+    """Decode attention computes a head one register at a time, and leaves out a last part that does not fill one."""
+    tiles, register = size // TILE_SIZE, destination_tiles(compute_config)
+    return tiles <= register or tiles % register == 0
 
 
 def _require_cache(cache: Spec, heads: Spec, position: Spec) -> None:
@@ -62,6 +75,7 @@ def scaled_dot_product_attention_decode(
     """The query sees the cache up to and including its position."""
     _require_cache(k, q, cur_pos_tensor)
     require(k == v, "needs K and V alike")
+    require(heads_fit(q.shape[3], compute_kernel_config), f"computes only a part of a head of {q.shape[3]}")
     require(q.shape[2] <= 2 * TILE_SIZE, "is reported to hang with more than 64 heads")
     require(q.shape[2] % k.shape[1] == 0, "needs a whole number of query heads for each key head")
     return q.like()

@@ -71,6 +71,7 @@ def _declare_unary(name: str, dtypes: Sequence[DataType]) -> None:
     @declares(f"ttnn.{name}", elementwise=True, out="output_tensor")
     def unary(x: Spec, *parameters: float | None, **options: Any) -> Spec:
         require_dtype(dtypes, x)
+        require(name != "softplus" or x.dtype is FLOAT32, "gives 0 below -5 in any format but float32")
         _require_scalars_fit(x, *parameters, *options.values())
         return broadcast(x)
 
@@ -96,6 +97,9 @@ def _declare_binary(name: str, dtypes: Sequence[DataType]) -> None:
             require(name not in _PLAIN_BINARY, "fuses no activation")
             require(a.dtype.is_float, "fuses activations only on floats")
             require_activation(activation)
+        if name == "pow":
+            require(a.dtype is FLOAT32, "is wrong for zeros and where it overflows, in any format but float32")
+            require(isinstance(b, Spec) or b >= 0, "gives NaN for 0 to the power of a negative number")
         if name == "divide":
             require(a.dtype.is_float or rounding_mode, "needs a rounding_mode for integers")
             is_coarse = rounding_mode and a.dtype not in (FLOAT32, INT32)

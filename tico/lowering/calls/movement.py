@@ -133,6 +133,9 @@ def pad(x: Spec, padding: Sequence[Sequence[int]], value: float) -> Spec:
     in_front = any(before for before, _ in padding)
     require(x.layout is ROW_MAJOR or not in_front, "pads in front only in row-major layout")
     require_dtype(_PLAIN, x)
+    require(x.dtype.is_float or 0 <= value <= 2**24, "passes an integer value through a float and then as unsigned")
+    is_packed = x.dtype is FLOAT32 and x.layout is ROW_MAJOR
+    require(value == 0 or not is_packed, "writes the value of a row-major float32 as two bfloat16 halves")
     require_interleaved(x)
     return x.like(shape=[size + sum(pair) for size, pair in zip(x.shape, padding, strict=True)])
 

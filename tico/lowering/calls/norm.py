@@ -7,7 +7,11 @@ import math
 from tico.lowering.calls.table import axis_of, declares, require, require_dtype, require_tiles
 from tico.lowering.specs import BFLOAT8_B, BFLOAT16, FLOAT32, Spec, Symbol
 
-_DTYPES = (BFLOAT16, FLOAT32, BFLOAT8_B)
+
+def _require_narrow(*operands: Spec | None) -> None:
+    """These kernels subtract on the matrix engine, so what float32 numbers near 100 differ by is lost."""
+    require(all(x.dtype is not FLOAT32 for x in filter(None, operands)), "keeps only 10 bits of a float32's mantissa")
+    require_dtype((BFLOAT16, BFLOAT8_B), *operands)
 
 
 @declares("ttnn.layer_norm")
@@ -23,7 +27,7 @@ def norm(
 ) -> Spec:
     """Normalises `x + residual_input_tensor` over the last dimension."""
     require_tiles(x, weight, bias, residual_input_tensor)
-    require_dtype(_DTYPES, x, residual_input_tensor)
+    _require_narrow(x, residual_input_tensor)
     require_dtype((BFLOAT16, FLOAT32), weight, bias)
     require(x.rank, "needs a dimension to normalise")
     for row in filter(None, (weight, bias)):
@@ -43,7 +47,7 @@ def softmax(
     compute_kernel_config: Symbol | None = None,
 ) -> Spec:
     require_tiles(x)
-    require_dtype(_DTYPES, x)
+    _require_narrow(x)
     require(numeric_stable, "overflows without numeric_stable")
     axis_of(x, dim)
     return x.like()

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from tico.lowering.program import Call, DeviceTensor, map_tensors
-from tico.lowering.specs import ROW_MAJOR, TILE, DataType, Memory, Spec
+from tico.lowering.specs import ROW_MAJOR, TILE, DataType, Memory, Spec, Symbol
 
 Infer = Callable[..., "Spec | tuple[Spec, ...]"]
 InferT = TypeVar("InferT", bound=Infer)
@@ -142,6 +142,11 @@ def require_dtype(allowed: Sequence[DataType], *operands: Any) -> None:
 
 def require_interleaved(*operands: Spec) -> None:
     require(all(x.memory.is_interleaved for x in operands), "needs a tensor that is not sharded")
+
+
+def destination_tiles(compute_config: Symbol | None) -> int:
+    """How many tiles a kernel's destination register holds. Float32 accumulation halves it."""
+    return 4 if compute_config and compute_config.option("fp32_dest_acc_en") else 8
 
 
 def axis_of(x: Spec, dim: int) -> int:

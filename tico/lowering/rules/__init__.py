@@ -23,6 +23,7 @@ A rule has the operator's own operands and attributes, after a `Lowerer`, and re
 """
 
 from tico.lowering.rules import (
+    angles,
     attention,
     collective,
     conv,
@@ -34,11 +35,13 @@ from tico.lowering.rules import (
     movement,
     norm,
     pool,
+    powers,
     reduction,
     resize,
 )
 
 __all__ = [
+    "angles",
     "attention",
     "collective",
     "conv",
@@ -50,6 +53,7 @@ __all__ = [
     "movement",
     "norm",
     "pool",
+    "powers",
     "reduction",
     "resize",
 ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from tico.ir import Builder, Value, ops
 from tico.lowering import l1
 from tico.lowering.calls import require
+from tico.lowering.calls.conv import widest_kernel
 from tico.lowering.fused import ACTIVATED
 from tico.lowering.lowerer import Lowerer, Sizes
 from tico.lowering.program import DeviceTensor
@@ -54,6 +56,18 @@ def conv2d(
     require(groups == 1 or dense <= _MOST_DENSE_WEIGHTS, "ttnn.conv2d would fill the groups up with too many zeros")
     need, options = plan or (None, {})
     dtype = tt.format(x)
+    config = Symbol("ttnn.Conv2dConfig")(
+        # The parameter turns off the approximation, which only here is the default.
+        activation=unary("GELU", 0.0) if activation == "GELU" else fused_activation(activation),
+        # Otherwise each distinct convolution keeps some of the small L1 region, until that runs out.
+        config_tensors_in_dram=True,
+        enable_kernel_stride_folding=False,
+        # Grouped filters are few and sensitive, so they are never block floats.
+        weights_dtype=tt.formats.of_weight(tt.node) if groups == 1 and not tt.is_wide else dtype,
+        **options,
+    )
+    if window.dilation[1] == 1 and 0 < (widest := widest_kernel(window.image[3], dtype, config)) < window.kernel[1]:
+        return activate(tt.g, _in_strips(tt, x, weight, bias, window, widest), activation)
 
     def on_host(value: Value, shape: Sizes) -> DeviceTensor:
         return tt.constant(value, Spec(tuple(shape), dtype, ROW_MAJOR, Memory.HOST))
@@ -75,20 +89,24 @@ def conv2d(
         padding=(top, left) if (top, left) == (bottom, right) else (top, bottom, left, right),
         dilation=window.dilation,
         groups=groups,
-        conv_config=Symbol("ttnn.Conv2dConfig")(
-            # The parameter turns off the approximation, which only here is the default.
-            activation=unary("GELU", 0.0) if activation == "GELU" else fused_activation(activation),
-            # Otherwise each distinct convolution keeps some of the small L1 region, until that runs out.
-            config_tensors_in_dram=True,
-            enable_kernel_stride_folding=False,
-            # Grouped filters are few and sensitive, so they are never block floats.
-            weights_dtype=tt.formats.of_weight(tt.node) if groups == 1 and not tt.is_wide else dtype,
-            **options,
-        ),
+        conv_config=config,
         compute_config=tt.formats.compute,
         # Without one, ttnn slices an image in DRAM as finely as it must.
         slice_config=plan and Symbol("ttnn.Conv2dL1FullSliceConfig"),
     )
+
+
+def _in_strips(tt: Lowerer, x: Value, weight: Value, bias: Value, window: l1.Window, widest: int) -> Value:
+    """The sum of the convolutions with strips of the kernel, each at most `widest` taps wide."""
+    g, op = tt.g, ops.DEPTHWISE_CONV_2D if tt.node.op in DEPTHWISE else ops.CONV_2D
+    padded = pad_image(g, x, ((0, 0), window.padding[1]))
+    geometry = {"stride": window.stride, "dilation": window.dilation, "padding": (window.padding[0], (0, 0))}
+    reach, sums = (window.result[2] - 1) * window.stride[1], []
+    for strip in np.array_split(np.arange(window.kernel[1]), math.ceil(window.kernel[1] / widest)):
+        first, count = int(strip[0]), len(strip)
+        operands = g.narrow(padded, 2, first, reach + count), g.narrow(weight, 2, first, count)
+        sums.append(g.op(op, *operands, g.full(bias.shape, 0, bias.dtype) if first else bias, **geometry))
+    return reduce(g.add, sums)
 
 
 def _as_one_line(tt: Lowerer, x: Value, weight: Value, bias: Value) -> Value:

@@ -6,7 +6,7 @@ import math
 
 from tico.ir import Builder, DType, Value, ops
 from tico.lowering.calls import require
-from tico.lowering.calls.decoding import on_one_core
+from tico.lowering.calls.decoding import heads_fit, on_one_core
 from tico.lowering.fused import CACHED_ATTENTION, ROTARY, SPLIT_HEADS
 from tico.lowering.lowerer import Lowerer
 from tico.lowering.program import DeviceTensor
@@ -50,7 +50,7 @@ def cached_attention(
         cur_pos_tensor=place,
         scale=scale,
         program_config=chunks,
-        compute_kernel_config=tt.formats.compute,
+        compute_kernel_config=tt.formats.compute if heads_fit(size, tt.formats.compute) else tt.formats.narrow_compute,
         memory_config=DRAM,
     )
     return [mixed, *caches]

@@ -13,7 +13,7 @@ from tico.lowering.program import DeviceTensor
 from tico.lowering.registry import composes, lowers
 from tico.lowering.rules.axes import MOST_AXES, merged, runs
 from tico.lowering.rules.integers import narrowed, require_int32
-from tico.lowering.specs import BFLOAT16, FLOAT32, TILE, Symbol, unary
+from tico.lowering.specs import BFLOAT16, FLOAT32, LARGEST_BFLOAT16, TILE, Symbol, unary
 
 UNARY = {
     ops.ABS: "abs",
@@ -26,8 +26,6 @@ UNARY = {
     ops.LOG1P: "log1p",
     ops.SQRT: "sqrt",
     ops.RSQRT: "rsqrt",
-    ops.SIN: "sin",
-    ops.COS: "cos",
     ops.TANH: "tanh",
     ops.LOGISTIC: "sigmoid",
     ops.FLOOR: "floor",
@@ -39,7 +37,6 @@ UNARY = {
     ops.RELU_N1_TO_1: "hardtanh",
     ops.ELU: "elu",
     ops.SILU: "silu",
-    ops.SOFTPLUS: "softplus",
     ops.HARD_SWISH: "hardswish",
     ops.HARD_SIGMOID: "hardsigmoid",
     ops.ERF: "erf",
@@ -54,7 +51,6 @@ BINARY = {
     ops.DIV: ("divide", None),
     ops.FLOOR_DIV: ("divide", None),
     ops.FLOOR_MOD: ("remainder", None),
-    ops.POW: ("pow", None),
     ops.MAXIMUM: ("maximum", "maximum"),
     ops.MINIMUM: ("minimum", "minimum"),
     ops.BITWISE_XOR: ("bitwise_xor", "bitwise_xor"),
@@ -71,15 +67,13 @@ BINARY = {
 
 ACTIVATIONS = {"RELU": unary("RELU"), "RELU6": unary("RELU6"), "RELU_N1_TO_1": unary("HARDTANH", -1.0, 1.0)}
 
-_LARGEST_BFLOAT16 = (2 - 2**-7) * 2.0**127
-
 
 def number_for(tt: Lowerer, number: float, like: Value) -> float:
     """`number` as a call's argument. A finite one stays finite, as it would in an uploaded tensor."""
     if like.dtype.is_integer:
         return int(number)
-    if tt.format(like) is BFLOAT16 and _LARGEST_BFLOAT16 < abs(number) < math.inf:
-        return math.copysign(_LARGEST_BFLOAT16, number)
+    if tt.format(like) is BFLOAT16 and LARGEST_BFLOAT16 < abs(number) < math.inf:
+        return math.copysign(LARGEST_BFLOAT16, number)
     return float(number)
 
 
@@ -91,6 +85,12 @@ def unary_function(tt: Lowerer, x: Value) -> DeviceTensor:
 @composes(ops.SIGN)
 def integer_sign(g: Builder, x: Value) -> Value:
     return g.clamp(x, None if x.dtype is DType.UINT8 else -1, 1)
+
+
+@lowers(ops.SOFTPLUS, layout=TILE)
+def softplus(tt: Lowerer, x: Value) -> DeviceTensor:
+    """In float32, whose kernel alone has the tail."""
+    return tt.softplus(*tt.alike(x, dtype=FLOAT32))
 
 
 @lowers(ops.GELU, layout=TILE, sharded=True)
@@ -126,37 +126,6 @@ def binary_function(tt: Lowerer, a: Value, b: Value, *, activation: str = "NONE"
     return narrowed(tt, getattr(tt, name)(*tt.alike(a), number, **options))
 
 
-@composes(ops.POW)
-def integer_power(g: Builder, base: Value, exponent: Value) -> Value:
-    """By squaring."""
-    count = exponent.scalar
-    require(base.dtype.is_integer and count is not None and count >= 0, "the exponent is no fixed whole number")
-    if count == 0:
-        return g.full(base.shape, 1, base.dtype)
-    result = base
-    for bit in f"{count:b}"[1:]:
-        result = g.mul(result, result)
-        result = g.mul(result, base) if bit == "1" else result
-    return result
-
-
-@composes(ops.POW)
-def integer_power_by_bits(g: Builder, base: Value, exponent: Value) -> Value:
-    """One step for each bit that the exponent may have."""
-    require(base.dtype.is_integer, "it takes integers")
-    is_negative, parity = g.less(exponent, 0), g.binary(ops.FLOOR_MOD, exponent, 2)
-    left, bits = g.select(is_negative, parity, exponent), 8 * base.dtype.itemsize
-    if base.dtype is DType.INT64:  # from 32 on, only the powers of -1, 0 and 1 fit the device
-        left, bits = g.clamp(left, None, g.add(parity, 32)), 6
-    result, square = g.constant(1, base.dtype), base
-    for _ in range(bits):
-        result = g.mul(result, g.select(g.equal(g.binary(ops.FLOOR_MOD, left, 2), 1), square, 1))
-        left = g.binary(ops.RIGHT_SHIFT, left, 1)
-        square = g.op(ops.SQUARE, g.select(g.greater(left, 0), square, 1))
-    vanishes = g.binary(ops.LOGICAL_AND, is_negative, g.binary(ops.NOT_EQUAL, g.op(ops.ABS, base), 1))
-    return g.select(vanishes, 0, result)
-
-
 @lowers(ops.ATAN2, layout=TILE)
 def atan2(tt: Lowerer, a: Value, b: Value) -> DeviceTensor:
     return tt.atan2(*tt.alike(*(tt.g.broadcast_to(x, tt.result.shape) for x in (a, b))))
@@ -165,7 +134,14 @@ def atan2(tt: Lowerer, a: Value, b: Value) -> DeviceTensor:
 @lowers(ops.SELECT_V2, layout=TILE)
 def select(tt: Lowerer, condition: Value, a: Value, b: Value) -> DeviceTensor:
     require_int32(a, b)
+    if tt.is_wide and tt.formats.of(tt.result) is BFLOAT16:  # nan_to_num's largest float32 would round to infinity
+        a, b = (_within_bfloat16(tt.g, x) for x in (a, b))
     return tt.where(*tt.alike(condition, a, b, dtype=tt.format(a)))
+
+
+def _within_bfloat16(g: Builder, x: Value) -> Value:
+    is_beyond = x.scalar is not None and LARGEST_BFLOAT16 < abs(x.scalar) < math.inf
+    return g.clamp(x, -LARGEST_BFLOAT16, LARGEST_BFLOAT16) if is_beyond else x
 
 
 @lowers(ops.CAST, layout=TILE)

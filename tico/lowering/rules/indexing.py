@@ -5,16 +5,17 @@ from __future__ import annotations
 import math
 from functools import partial, reduce
 
-from tico.ir import Builder, Value, ops
+from tico.ir import Builder, DType, Value, ops
 from tico.lowering.calls import require
 from tico.lowering.lowerer import Lowerer, Sizes
 from tico.lowering.program import DeviceTensor
 from tico.lowering.registry import composes, lowers
 from tico.lowering.rules.axes import around
 from tico.lowering.rules.integers import as_indices, require_int32
-from tico.lowering.specs import BFLOAT16, ROW_MAJOR, TILE
+from tico.lowering.specs import BFLOAT16, LARGEST_BFLOAT16, ROW_MAJOR, TILE
 
 _WIDEST_TABLE = 1 << 16  # ttnn.embedding holds whole rows in L1
+_SHORT_TABLE = 256  # ttnn.gather reads every row, which up to here costs less than several embeddings do
 
 
 def _in_every_row(tt: Lowerer, indices: Value, size: int, rows: int) -> DeviceTensor:
@@ -31,12 +32,20 @@ def embedding(tt: Lowerer, x: Value, indices: Value, *, axis: int, batch_dims: i
     g, (outer, size, inner) = tt.g, around(x, axis)
     require(outer * inner <= _WIDEST_TABLE, "a row of the table does not fit in L1")
     if outer > 1:
-        table = g.reshape(g.transpose(g.reshape(x, _without_one(outer, size, inner)), _swap(inner)), (size, -1))
-        picked = g.reshape(g.gather(table, indices, 0), _without_one(int(indices.numel), outer, inner))
-        return g.transpose(picked, _swap(inner))
+        return _on_first_axis(g, x, indices, axis)
+    return tt.embedding(_as_rows(tt, indices, size), tt.rows(x, shape=(size, inner)), layout=tt.wish)
+
+
+def _as_rows(tt: Lowerer, indices: Value, size: int) -> DeviceTensor:
     shape = indices.static_shape if indices.rank == 2 else (1, int(indices.numel))
-    rows = as_indices(tt, indices, size, ROW_MAJOR, shape)
-    return tt.embedding(rows, tt.rows(x, shape=(size, inner)), layout=tt.wish)
+    return as_indices(tt, indices, size, ROW_MAJOR, shape)
+
+
+def _on_first_axis(g: Builder, x: Value, indices: Value, axis: int) -> Value:
+    outer, size, inner = around(x, axis)
+    table = g.reshape(g.transpose(g.reshape(x, _without_one(outer, size, inner)), _swap(inner)), (size, -1))
+    picked = g.reshape(g.gather(table, indices, 0), _without_one(int(indices.numel), outer, inner))
+    return g.transpose(picked, _swap(inner))
 
 
 def _without_one(first: int, second: int, inner: int) -> tuple[int, ...]:
@@ -45,6 +54,46 @@ def _without_one(first: int, second: int, inner: int) -> tuple[int, ...]:
 
 def _swap(inner: int) -> tuple[int, ...]:
     return (1, 0) if inner == 1 else (1, 0, 2)
+
+
+@lowers(ops.GATHER)
+def embedding_in_parts(tt: Lowerer, x: Value, indices: Value, *, axis: int, batch_dims: int) -> DeviceTensor | Value:
+    """A constant table of 32-bit numbers is a sum of bfloat16 tables, of which only the rows asked for are read."""
+    g, (outer, size, inner) = tt.g, around(x, axis)
+    require(x.data is not None and size > _SHORT_TABLE, "ttnn.gather reads such a table as quickly")
+    require(tt.result not in tt.formats.tested, "a bfloat16 table would lose NaN")
+    require(not batch_dims and outer * inner <= _WIDEST_TABLE, "ttnn.embedding takes one table whose rows fit in L1")
+    require_int32(x)
+    if outer > 1:
+        return _on_first_axis(g, x, indices, axis)
+    parts = _bytes(g, x) if x.dtype.is_integer else _significands(g, x)
+    rows = _as_rows(tt, indices, size)
+    tables = (tt.rows(part, shape=(size, inner), dtype=BFLOAT16) for part in parts)
+    return reduce(tt.add, (tt.tiles(tt.embedding(rows, table, layout=TILE), dtype=tt.format(x)) for table in tables))
+
+
+def _significands(g: Builder, x: Value) -> list[Value]:
+    """Floats that add up to `x` exactly, each with the 8 significant bits of a bfloat16."""
+    count = {DType.BOOL: 1, DType.BFLOAT16: 1, DType.FLOAT16: 2}.get(x.dtype, 3)
+    rest, parts = g.cast(x, DType.FLOAT32), []
+    for _ in range(count - 1):
+        # What is infinite or NaN is left whole for the last part.
+        finite = g.select(g.less(g.op(ops.ABS, rest), math.inf), g.clamp(rest, -LARGEST_BFLOAT16, LARGEST_BFLOAT16), 0)
+        parts.append(g.cast(g.cast(finite, DType.BFLOAT16), DType.FLOAT32))
+        rest = g.sub(rest, parts[-1])
+    return [*parts, rest]
+
+
+def _bytes(g: Builder, x: Value) -> list[Value]:
+    """Floats that add up to the integers `x` exactly: one for each byte that they need, of which the last is signed."""
+    assert x.data is not None
+    numbers = x.data.array()
+    count = math.ceil(max(int(numbers.max()), -int(numbers.min()) - 1, 1).bit_length() / 8)
+    rest, parts = g.cast(x, DType.INT64), []
+    for place in range(1, count):
+        parts.append(g.binary(ops.FLOOR_MOD, rest, 256**place))
+        rest = g.sub(rest, parts[-1])
+    return [g.cast(part, DType.FLOAT32) for part in (*parts, rest)]
 
 
 @lowers(ops.GATHER)

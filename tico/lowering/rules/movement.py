@@ -51,7 +51,6 @@ def slice_(tt: Lowerer, x: Value, *, begin: Sizes, size: Sizes, step: Sizes) -> 
 
 @lowers(ops.PAD)
 def pad(tt: Lowerer, x: Value, *, padding: tuple[Sizes, ...], value: float) -> DeviceTensor:
-    require(not x.dtype.is_integer or 0 <= value <= 2**24, "ttnn.pad takes its value as a float")
     require(not has_long_rows(tt), _TOO_LONG)
     in_front = any(before for before, _ in padding)
     return tt.pad(tt.rows(x) if in_front else x, list(padding), number_for(tt, value, x))

@@ -44,9 +44,20 @@ def softmax(tt: Lowerer, x: Value, *, beta: float) -> DeviceTensor:
     return tt.softmax(rows, dim=-1, numeric_stable=True, compute_kernel_config=tt.formats.compute)
 
 
+@composes(ops.SOFTMAX)
+def softmax_from_sums(g: Builder, x: Value, *, beta: float) -> Value:
+    """For float32, which elementwise calls and reductions keep whole."""
+    powers = g.op(ops.EXP, _below_the_largest(g, x if beta == 1 else g.mul(x, beta)))
+    return g.div(powers, g.reduce(ops.SUM, powers, [-1], keep_dims=True))
+
+
+def _below_the_largest(g: Builder, x: Value) -> Value:
+    return g.sub(x, g.reduce(ops.REDUCE_MAX, x, [-1], keep_dims=True))
+
+
 @composes(ops.LOG_SOFTMAX)
 def log_softmax(g: Builder, x: Value) -> Value:
     """Not the logarithm of a softmax, which is -inf wherever that underflows."""
-    shifted = g.sub(x, g.reduce(ops.REDUCE_MAX, x, [-1], keep_dims=True))
+    shifted = _below_the_largest(g, x)
     total = g.reduce(ops.SUM, g.op(ops.EXP, shifted), [-1], keep_dims=True)
     return g.sub(shifted, g.op(ops.LOG, total))

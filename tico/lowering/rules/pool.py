@@ -10,7 +10,7 @@ import numpy as np
 from tico.ir import Builder, Op, Value, ops
 from tico.lowering import l1
 from tico.lowering.calls import require
-from tico.lowering.calls.conv import window_counts
+from tico.lowering.calls.conv import averages_fit, window_counts
 from tico.lowering.lowerer import Lowerer, Sizes
 from tico.lowering.program import DeviceTensor
 from tico.lowering.registry import lowers
@@ -42,7 +42,8 @@ def average_pool(tt: Lowerer, x: Value, *, kernel: Sizes, stride: Sizes, padding
     if counted:
         x = counted[0]
         window = window_of(tt, x, kernel, stride, (1, 1), counted[1])
-    config = tt.formats.compute
+    fits = averages_fit(window.image[3], kernel, tt.formats.compute)
+    config = tt.formats.compute if fits else tt.formats.narrow_compute
     return _pool(tt, "ttnn.avg_pool2d", x, window, count_include_pad=bool(counted), compute_kernel_config=config)
 
 
