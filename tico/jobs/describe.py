@@ -65,4 +65,16 @@ def _figure_lines(report: dict[str, Any]) -> list[str]:
             label = key.removesuffix("_bytes").replace("_", " ")
             lines.append(f"  {label:16} {size_text(figure) if key.endswith('_bytes') else figure}")
     lines.append(f"  {'host operators':16} {len(report['host_ops'])}")
-    return lines + [f"    {op['operator']} at {op['source']}: {op['reason']}" for op in report["host_ops"]]
+    lines += [f"    {op['operator']} at {op['source']}: {op['reason']}" for op in report["host_ops"]]
+    return lines + _unconfirmed_lines(report["unconfirmed"])
+
+
+def _unconfirmed_lines(calls: list[dict[str, str]]) -> list[str]:
+    if not calls:
+        return [f"  {'unconfirmed':16} 0: real kernels have got every kind of call in it right, on the simulator"]
+    places = Counter(f"{call['source']}: {call['kind']}".removeprefix(": ") for call in calls)
+    return [
+        f"  {'unconfirmed':16} {len(calls)}, of kinds that no real kernel has confirmed. "
+        "`tt-export verify --layers --device simulator` checks them",
+        *(_printable(f"    {place}" + f" ({times} times)" * (times > 1)) for place, times in places.items()),
+    ]

@@ -25,6 +25,8 @@ Handle = Any
 WeightUploader = Callable[[Weight, Callable[[], Any]], Handle]
 """Takes a weight and what makes its data, which it need not call."""
 
+TESTED_TTNN = "0.81.1"
+
 _GRACE_SECONDS = 1.0
 
 
@@ -51,6 +53,10 @@ class Device(ABC):
     name: str
     arch: str
     gives_numbers = True
+    runs_kernels = True
+    """Whether ttnn's own kernels compute its numbers."""
+    ttnn_version = TESTED_TTNN
+    """The version that runs the calls, or that the emulator stands for."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
