@@ -50,6 +50,7 @@ class Heartbeat:
     """Progress of work that may take minutes: on the spinner if there is one, and else as a line now and then."""
 
     _SECONDS_BETWEEN_LINES = 20
+    _PAUSE_SECONDS = 10
 
     def __init__(self, activity: str) -> None:
         self._activity = activity
@@ -58,7 +59,7 @@ class Heartbeat:
     def beat(self, activity: str | None = None) -> None:
         """Call it at least once a second while the work goes on."""
         self._activity, now = activity or self._activity, time.monotonic()
-        if now - self._last_beat > self._SECONDS_BETWEEN_LINES:  # new work starts after a pause
+        if now - self._last_beat > self._PAUSE_SECONDS:  # new work starts after a pause
             self._last_line = now
         self._last_beat = now
         if _status.get() is not None:

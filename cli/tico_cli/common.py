@@ -40,6 +40,7 @@ fallback_option = click.option(
     "--fallback/--no-fallback", default=True, help="Let operators that ttnn cannot run go to the host, or refuse."
 )
 timeout_option = click.option("--timeout", type=float, metavar="SECONDS", help="End a stuck run with an error.")
+trace_option = click.option("--trace", is_flag=True, help="Capture the ttnn calls once, and replay them.")
 html_option = click.option(
     "--html", metavar="FILE", help="Also write a page with plots of errors, memory and launches."
 )

@@ -10,6 +10,7 @@ from tico_cli.common import (
     mesh_options,
     precision_option,
     timeout_option,
+    trace_option,
 )
 
 
@@ -31,7 +32,7 @@ from tico_cli.common import (
     metavar="N",
     help="Then warm up and time N runs. Without INPUT, the inputs are made up.",
 )
-@click.option("--trace", is_flag=True, help="Capture the ttnn calls once, and replay them.")
+@trace_option
 @precision_option
 @arch_option
 @mesh_options

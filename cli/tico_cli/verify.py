@@ -12,9 +12,11 @@ from tico_cli.common import (
     fallback_option,
     guarded,
     html_option,
+    mesh_options,
     precision_option,
     subject_options,
     timeout_option,
+    trace_option,
 )
 
 
@@ -26,11 +28,13 @@ from tico_cli.common import (
 @click.option("--device", type=click.Choice(COMPUTING_DEVICES), default="cpu", show_default=True)
 @precision_option
 @arch_option
+@mesh_options
+@trace_option
 @fallback_option
 @timeout_option
 @error_bound_options
 @click.option("--min-pcc", type=float, help="Bound on the correlation.  [default: by precision]")
-@click.option("--layers", is_flag=True, help="Also list the error of every intermediate value.")
+@click.option("--layers", is_flag=True, help="Also list the error of every intermediate value and real kernel.")
 @html_option
 @guarded
 def verify(

@@ -23,6 +23,7 @@ from tico.runtime.session import load
 from tico.terminal import doing
 from tico.verification.compare import TOLERANCES, Tolerance, compare, given_bounds
 from tico.verification.golden import Verification
+from tico.verification.kernels import add_kernels, checking_calls, runs_kernels
 from tico.verification.report import Report
 from tico.verification.trial import tolerance_name
 
@@ -47,8 +48,13 @@ def _load_tokenizer(name: str) -> Any:
     return tokenizer
 
 
-def check_generation(module: Any, path: str, tolerance: Tolerance, device: str = "cpu", **options: Any) -> Report:
-    """Compare the file, step by step, with one plain forward pass of the model. On cpu its builtins run."""
+def check_generation(
+    module: Any, path: str, tolerance: Tolerance, layers: bool = False, device: str = "cpu", **options: Any
+) -> Report:
+    """Compare the file, step by step, with one plain forward pass of the model. On cpu its builtins run.
+
+    With `layers`, each call that real kernels make is compared with the emulator.
+    """
     if device == "mock" or not hasattr(module, "can_generate"):
         raise InputError("A file for generation is compared with its Hugging Face model, on a device with numbers.")
     model = open_model(path, fold=device != "cpu")
@@ -66,14 +72,18 @@ def check_generation(module: Any, path: str, tolerance: Tolerance, device: str =
         with InFloat32():
             noise = 2 * float((forward() - expected).abs().mean())
     doing(f"Running the file on {device}")
-    with load(CircleModel(model), device, **options) as session:
+    with load(CircleModel(model), device, **options) as session, checking_calls(session, layers) as checks:
+        if layers and not runs_kernels(session):
+            raise InputError("For a file for generation, --layers compares kernels: use --device simulator or ttnn.")
         first = prefill(session, ids[:prompt].tolist())
         later = torch.stack([decode(session, int(ids[place]), place) for place in range(prompt, count)])
     precisions = Verification._precisions(session)
     tolerance = Tolerance(**given_bounds(TOLERANCES[tolerance_name(model, precisions)]) | given_bounds(tolerance))
     pairs = {"prefill": (first, expected[0]), "decode": (later, expected[1:])}
     outputs = [compare(name, *pair, tolerance, noise) for name, pair in pairs.items()]
-    return Report(session.device, outputs, "", " and ".join(precisions), tolerance)
+    report = Report(session.device, outputs, "", " and ".join(precisions), tolerance)
+    add_kernels(report, checks)
+    return report
 
 
 def exported_for_generation(

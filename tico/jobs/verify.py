@@ -45,9 +45,9 @@ def verify_file(
 ) -> Report:
     """`against` is a model, or the path of a golden file."""
     if GENERATION in open_model(path).settings:
-        if isinstance(against, str) or layers or html is not None:
-            raise InputError("A file for generation is verified --against its model, without --layers or --html.")
-        return check_generation(against.module, path, tolerance, **options)
+        if isinstance(against, str) or html is not None:
+            raise InputError("A file for generation is verified --against its model, without --html.")
+        return check_generation(against.module, path, tolerance, layers, **options)
     verification = Verification(path, options, tolerance, layers or html is not None)
     if isinstance(against, str):
         report = verification.against_golden(against)

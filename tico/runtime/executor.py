@@ -21,6 +21,7 @@ from tico.lowering.calls import FUNCTIONS, shared_operand, written_operand
 from tico.lowering.listing import format_call, format_source, format_step, format_type
 from tico.lowering.program import (
     Call,
+    DeviceTensor,
     Download,
     HostStep,
     HostTensor,
@@ -121,20 +122,26 @@ class Executor:
         return slots
 
     def run(self, plan: Plan, slots: Slots, hook: Hook | None = None) -> None:
-        if hook is None:
-            rows = iter(self._rows if plan is self.plan else rows_of(action for _, action in plan))
-            try:
-                run_rows(rows, slots)
-            except BaseException as error:
-                drop_locals(error)
-                if not isinstance(error, Exception):
-                    raise
-                raise self._explained(error, plan[-1 - length_hint(rows)][0]) from error
-            return
+        watcher = self._store.watcher
+        if hook is None and watcher is None:
+            return self._run_plainly(plan, slots)
+        read = partial(self.read, slots=slots)
         for step, action in plan:
             self.current = step
-            self.run([(step, action)], slots)
-            hook(step, lambda tensor: self._read(tensor, slots))
+            make = partial(self._run_plainly, [(step, action)], slots)
+            watcher(step, read, make) if watcher and isinstance(step, Call) else make()
+            if hook is not None:
+                hook(step, read)
+
+    def _run_plainly(self, plan: Plan, slots: Slots) -> None:
+        rows = iter(self._rows if plan is self.plan else rows_of(action for _, action in plan))
+        try:
+            run_rows(rows, slots)
+        except BaseException as error:
+            drop_locals(error)
+            if not isinstance(error, Exception):
+                raise
+            raise self._explained(error, plan[-1 - length_hint(rows)][0]) from error
 
     def finish(self, slots: Slots) -> list[torch.Tensor]:
         if not self.device.gives_numbers:
@@ -152,7 +159,10 @@ class Executor:
         where = "The host" if isinstance(step, HostStep) else f"The {self.device.name} device"
         return DeviceError(f"{where} could not run a step: {reason_of(error)}\n  in {describe(step)}{advice_on(error)}")
 
-    def _read(self, tensor: Tensor, slots: Slots) -> torch.Tensor:
+    def read(self, tensor: Tensor, slots: Slots) -> torch.Tensor:
+        """A live tensor's numbers. A weight's are made again, since it may be large, or not on the device at all."""
+        if isinstance(tensor, DeviceTensor) and tensor in self._weights:
+            return each(transfers.to_device, self._weights[tensor].make(), tensor.spec, "A weight")
         content = slots[self.slot[tensor]]
         return content if isinstance(tensor, HostTensor) else self.device.download(content)
 

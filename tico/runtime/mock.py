@@ -29,7 +29,7 @@ from tico.runtime.ttnn_mesh import TtnnMesh
 
 
 class Mock(TtnnDevice):
-    gives_numbers = False
+    gives_numbers = runs_kernels = False
 
     def __init__(self, board: Board) -> None:
         package = ttnn_directory("mock")

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from tico import lowering
+from tico import ledger, lowering
 from tico.errors import DeviceError, TicoError
 from tico.ir import Graph, Model
 from tico.lowering.calls import FUNCTIONS
@@ -21,7 +22,7 @@ from tico.runtime.backend import Backend, Observer, Options, Runner
 from tico.runtime.device import Device, warn
 from tico.runtime.executor import Executor, Hook, Read
 from tico.runtime.guard import check_guard
-from tico.runtime.store import Store
+from tico.runtime.store import Store, Watcher
 from tico.runtime.tracing import Replayer, traceable
 from tico.runtime.watchdog import run_within
 
@@ -65,6 +66,14 @@ class ProgramBackend(Backend):
             runner = MeshRunner(lowered, self._store, self.options)
         self._runners.add(runner)
         return runner
+
+    @contextmanager
+    def watching_calls(self, watcher: Watcher) -> Iterator[None]:
+        self._store.watcher = watcher
+        try:
+            yield
+        finally:
+            self._store.watcher = None
 
     def begin(self) -> None:
         self._store.state_written.clear()
@@ -164,12 +173,13 @@ class ProgramRunner(Runner):
                 raise DeviceError(f"An earlier call failed part-way. {_NEEDS_RESET}")
             if self.program.guard.limits:
                 each(check_guard, self.program.guard, inputs)
-            if self._replayer is not None and hook is None:
+            if self._replayer is not None and hook is None and self._store.watcher is None:
                 return self._guarded(executor, self._replayer, inputs, None)
             return self._counted(executor, inputs, hook)
 
     def report(self) -> dict[str, Any]:
         figures = {"arch": self._device.arch, "precision": dict(self._formats), **report.figures(self.program)}
+        figures["unconfirmed"] = ledger.unconfirmed(self.program, self._device.arch, self._device.ttnn_version)
         if self._device.launch_count() is not None:
             figures["launches"] = self._launches if self._launches is not None else self._count_launches()
         if self._device.arch in roofline.CARDS:
@@ -199,7 +209,7 @@ class ProgramRunner(Runner):
 
     def _counted(self, executor: Executor, inputs: Sequence[torch.Tensor], hook: Hook | None) -> list[torch.Tensor]:
         # Preparing a convolution's weights launches operations that later runs do not.
-        is_typical = hook is None and (executor.is_warm or not self._prepares)
+        is_typical = hook is None and self._store.watcher is None and (executor.is_warm or not self._prepares)
         before = self._device.launch_count() if is_typical and self._launches is None else None
         outputs = self._guarded(executor, executor, inputs, hook)
         if before is not None:

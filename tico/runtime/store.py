@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from threading import Event
@@ -12,10 +12,13 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from tico.errors import DeviceError
-from tico.lowering.program import State, Weight
+from tico.lowering.program import Call, State, Weight
 from tico.lowering.shards import each, on_chip
 from tico.runtime.device import Device, Handle
 from tico.runtime.transfers import to_device
+
+Watcher = Callable[[Call, Callable[[Any], Any], Callable[[], None]], None]
+"""Gets each call, a function that copies a live tensor to the host, and a function that makes the call."""
 
 _TRIM_BYTES = 8 << 20
 
@@ -45,6 +48,7 @@ class Store:
         """Whether a failure may have left the states partly changed."""
         self.state_written = Event()
         """Set just before a run first changes a state."""
+        self.watcher: Watcher | None = None
 
     def place(self, key: Hashable, recipe: Any) -> Kept:
         """The place for `key`, whose content is None until its first user fills it."""

@@ -7,20 +7,18 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import combinations
 
-import torch
 from torch import Tensor
 
 from tico.ir import Source
 from tico.lowering.calls import FUNCTIONS
 from tico.lowering.listing import format_call, format_type
-from tico.lowering.program import Call, DeviceTensor, Program
+from tico.lowering.program import Call, Program
 from tico.lowering.specs import DRAM, Memory
 from tico.runtime import transfers
-from tico.runtime.device import Device, reason_of
+from tico.runtime.device import Device, DeviceLost, reason_of
 from tico.runtime.executor import Action, Executor, Slots
 from tico.runtime.store import Store
 from tico.standalone.cases import (
-    TOLERANCE,
     Case,
     Problem,
     case_of,
@@ -29,9 +27,9 @@ from tico.standalone.cases import (
     operator_category,
     types_of,
 )
-from tico.verification.compare import Comparison, compare
+from tico.verification.kernels import CallCheck, as_numbers, check_call
 
-_RECOGNISABLE_PCC = 0.9
+_RECOGNISABLE_PCC, _CLEAN_PCC = 0.9, 0.999
 
 
 class Probe(Executor):
@@ -58,9 +56,13 @@ class Probe(Executor):
         return lambda slots: self._probe(call, slots)
 
     def _probe(self, call: Call, slots: Slots) -> None:
-        numbers = {tensor: self._numbers(tensor, slots) for tensor in call.operands if self.device.gives_numbers}
+        known = call.operands if self.device.gives_numbers else ()
+        numbers = {tensor: as_numbers(tensor, self.read(tensor, slots)).clone() for tensor in known}
         expected = emulated(call, numbers) if self.device.gives_numbers else None
-        shardings = [self._sharding(tensor, slots) for tensor in dict.fromkeys(call.operands)]
+        shardings = [
+            "" if tensor.memory is Memory.HOST else self.device.sharding(slots[self.slot[tensor]])
+            for tensor in dict.fromkeys(call.operands)
+        ]
 
         def problem(kind: str, category: str, reason: str, case: Case) -> Problem:
             for operand, sharding in zip(case.operands, shardings):
@@ -76,27 +78,18 @@ class Probe(Executor):
         self._starting(signature, problem("refused call", "crash", "", case))
         try:
             super()._bind_call(call)(slots)
+        except DeviceLost:
+            raise
         except Exception as error:
             self._found(problem("refused call", self._category(call, error, slots), reason_of(error), case))
             return self._substitute(call, expected, slots)
-        for result, wanted in zip(call.results, expected or ()):
-            actual = self._read(result, slots).to(wanted.dtype)
-            if not (outcome := compare("", actual, wanted, TOLERANCE)).passed:
-                case = emulated_case(call, numbers, self._with_weights)
-                self._found(problem("wrong result", *_verdict(outcome, wanted), case))
-                return self._substitute(call, expected, slots)
-
-    def _numbers(self, tensor: DeviceTensor, slots: Slots) -> Tensor:
-        if tensor.memory is Memory.HOST:
-            return transfers.to_device(self._weights[tensor].make(), tensor.spec, "A weight").float().clone()
-        data = self._read(tensor, slots).reshape(tensor.shape)
-        return data.float() if tensor.dtype.is_float else data.long()
-
-    def _sharding(self, tensor: DeviceTensor, slots: Slots) -> str:
-        with suppress(AttributeError):  # only real tensors have one
-            if (config := slots[self.slot[tensor]].memory_config()).is_sharded():
-                return config.to_json()
-        return ""
+        if not expected:
+            return
+        check = check_call(call, numbers, [self.read(result, slots) for result in call.results], self.device.arch)
+        if check.failure:
+            case = emulated_case(call, numbers, self._with_weights)
+            self._found(problem("wrong result", *_verdict(check), case))
+            self._substitute(call, expected, slots)
 
     def _substitute(self, call: Call, expected: list[Tensor] | None, slots: Slots) -> None:
         for place, result in enumerate(call.results):
@@ -116,12 +109,8 @@ class Probe(Executor):
         return "argument mismatch"
 
 
-def _verdict(outcome: Comparison, expected: Tensor) -> tuple[str, str]:
+def _verdict(check: CallCheck) -> tuple[str, str]:
     """The category and the reason."""
-    assert TOLERANCE.min_pcc is not None
-    is_noisy = torch.is_floating_point(expected) and _RECOGNISABLE_PCC <= outcome.pcc < TOLERANCE.min_pcc
-    figures = f"relative L2 error {outcome.rel_l2:.3g}, PCC {outcome.pcc:.5f}"
-    return (
-        "low PCC" if is_noisy else "wrong answer",
-        f"Against torch on the same operands, {outcome.failure} ({figures})",
-    )
+    is_noisy = check.call.results[0].dtype.is_float and _RECOGNISABLE_PCC <= check.pcc < _CLEAN_PCC
+    figures = f"relative L2 error {check.kernel_error:.3g}, PCC {check.pcc:.5f}"
+    return "low PCC" if is_noisy else "wrong answer", f"Against torch on the same operands, {check.failure} ({figures})"

@@ -10,6 +10,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from tico.errors import DeviceError, TicoError
+from tico.runtime.device import DeviceLost
 from tico.standalone.cases import Problem
 from tico.standalone.probe import Probe
 
@@ -48,6 +49,11 @@ def _attempt(
                 return problems, None
             if tag == "error":
                 raise content
+            if tag == "lost" and current is not None:
+                current[1].reason = content
+                return problems, current
+            if tag == "lost":
+                raise DeviceError(content)
             if tag == "found":
                 problems.append(content)
             else:
@@ -79,6 +85,8 @@ def _child(sender: Connection, setup: Setup, with_weights: bool, skipped: set[st
             Probe(program, device, found, starting, skipped, with_weights)(inputs)
     except Exception as error:
         with suppress(BrokenPipeError):
+            if isinstance(lost := error.__cause__ or error, DeviceLost):
+                return send("lost", str(lost))
             send("error", error if isinstance(error, TicoError) else DeviceError(f"{type(error).__name__}: {error}"))
     else:
         send("done")

@@ -18,12 +18,14 @@ from tico.terminal import doing
 from tico.verification.blame import Export, blame_device, located
 from tico.verification.compare import Tolerance
 from tico.verification.expected import Expected, StructureDiffers, load_golden, rounding_noise, run_module
+from tico.verification.kernels import CallCheck, add_kernels, checking_calls, runs_kernels
 from tico.verification.layers import compare_layers, first_wrong, walk_graph
 from tico.verification.reference import Tensors, recapture, record
 from tico.verification.report import Report
 from tico.verification.trial import Trial, tolerance_name, written
 
 _NEEDS_SOURCE = "The file is wrong on cpu too. To see where, give the model's source: --against model.py."
+_NO_LAYERS_ON_A_MESH = "On a mesh no chip holds a whole intermediate value. Compare the layers on one chip."
 _NO_LAYERS = "LiteRT does not show its layers. Verify on cpu: what only differs here is LiteRT's doing."
 
 
@@ -84,7 +86,7 @@ class Verification:
                 self.tolerance or Tolerance(),
                 {**self.options, "device": session.device},
             )
-            outputs = trial.run(session)
+            outputs, checks = self._run(trial, session)
             strictly = replace(trial, expected=replace(expected, noise={})).judge(outputs)
             report = Report(session.device, strictly, "", " and ".join(precisions), trial.tolerance)
             if not report.passed and self._measure_noise():
@@ -96,10 +98,21 @@ class Verification:
                 ]
             if self.layers or not report.passed:
                 try:
-                    self._diagnose(report, trial, session, blame)
+                    self._diagnose(report, trial, session, checks, blame)
                 except Exception as error:  # the verdict stands without it
                     report.notes.append(f"The diagnosis stopped early. {type(error).__name__}: {error}")
         return report
+
+    def _run(self, trial: Trial, session: Session) -> tuple[list[list[torch.Tensor]], list[CallCheck]]:
+        """With a trace, the outputs are those of a replay."""
+        if self.options.get("trace"):
+            # The calls run, and are then captured. Other inputs show a replay that keeps the earlier results.
+            others = [x.flip(-1) if x.is_floating_point() and x.ndim else x for x in trial.expected.inputs]
+            for _ in range(2):
+                session._run_flat(self.model.main, others)
+                session.reset()
+        with checking_calls(session, self.layers and not self.options.get("trace")) as checks:
+            return trial.run(session), checks
 
     def _measure_noise(self) -> bool:
         """It takes a run in float64, so it is only done where it may matter."""
@@ -113,9 +126,17 @@ class Verification:
         is_exact = session.device in ("cpu", "litert")
         return [] if is_exact else list(dict.fromkeys(session._options.formats.values()))
 
-    def _diagnose(self, report: Report, trial: Trial, session: Session, blame: bool) -> None:
+    def _diagnose(self, report: Report, trial: Trial, session: Session, checks: list[CallCheck], blame: bool) -> None:
         if session.device == "litert":
             report.notes.append(_NO_LAYERS)
+            return
+        if not checks and runs_kernels(session):
+            session.reset()
+            with checking_calls(session) as checks:
+                trial.run(session)
+        add_kernels(report, checks)
+        if session._options.chips > 1:
+            report.notes.append(_NO_LAYERS_ON_A_MESH)
             return
         doing("Comparing the layers")
         inputs = trial.expected.inputs
@@ -139,7 +160,7 @@ class Verification:
         report.layers = compare_layers(session, inputs, tensors, trial.tolerance)
         if not report.layers:
             report.notes.append("No intermediate value of the file has a counterpart in PyTorch.")
-        if report.passed:
+        if report.passed or (report.divergence and file_is_right):
             return
         report.divergence = place = located(first_wrong(report.layers))
         doing("Looking for the cause")

@@ -27,6 +27,21 @@ class Layer:
 
 
 @dataclass(frozen=True)
+class Kernel:
+    """One call on a card or the simulator. The errors are relative L2 distances from its exact result."""
+
+    function: str
+    call: str
+    """With its operands' types."""
+    source: Source
+    error: float
+    emulator_error: float
+    """For the same operands."""
+    failure: str = ""
+    """How it differs from the emulator; empty if it agrees."""
+
+
+@dataclass(frozen=True)
 class Divergence:
     """The first operator to go wrong, and what is to blame."""
 
@@ -59,6 +74,7 @@ def figure(number: float, digits: str = ".2g") -> str:
 
 OUTPUT_COLUMNS = ("output", "type", "max abs", "max rel", "rel L2", "PCC", "")
 LAYER_COLUMNS = ("#", "operator", "module", "source", "accumulated", "isolated", "PCC", "")
+KERNEL_COLUMNS = ("#", "call", "module", "source", "kernel", "emulator", "")
 
 
 def output_row(c: Comparison) -> list[str]:
@@ -73,6 +89,22 @@ def layer_row(place: int, layer: Layer) -> list[str]:
     return [str(place), layer.operator, source.module, str(source), *figures, verdict]
 
 
+def _kernel_row(place: int, kernel: Kernel) -> list[str]:
+    figures = [figure(kernel.error), figure(kernel.emulator_error), "DIFFERS" * bool(kernel.failure)]
+    return [str(place), kernel.function, kernel.source.module, str(kernel.source), *figures]
+
+
+def _kernel_lines(kernels: list[Kernel]) -> list[str]:
+    first = next((kernel for kernel in kernels if kernel.failure), None)
+    if first is None:
+        return [f"All {len(kernels)} calls agree with the emulator on their own operands."] * bool(kernels)
+    return [
+        f"First kernel to differ from the emulator: {first.function}, at {first.source}",
+        f"  {first.call}",
+        f"  On its own operands {first.failure}. `tt-export repro` writes a ticket for it.",
+    ]
+
+
 @dataclass
 class Report:
     device: str
@@ -85,6 +117,8 @@ class Report:
     layers: list[Layer] = field(default_factory=list)
     divergence: Divergence | None = None
     notes: list[str] = field(default_factory=list)
+    kernels: list[Kernel] = field(default_factory=list)
+    """On a card or the simulator, each call, if the layers were compared."""
 
     @property
     def passed(self) -> bool:
@@ -115,5 +149,8 @@ class Report:
         if layers and self.layers:
             rows = (layer_row(*numbered) for numbered in enumerate(self.layers))
             parts += ["Relative L2 error of each layer", table(LAYER_COLUMNS, rows)]
-        parts += [str(self.divergence or ""), *self.notes]
+        if layers and self.kernels:
+            rows = (_kernel_row(*numbered) for numbered in enumerate(self.kernels))
+            parts += ["Relative L2 error of each call, on its own operands", table(KERNEL_COLUMNS, rows)]
+        parts += [*_kernel_lines(self.kernels), str(self.divergence or ""), *self.notes]
         return "\n".join(part for part in parts if part)

@@ -65,6 +65,7 @@ class Trace:
 
 class Emulator(Device):
     name = "emulator"
+    runs_kernels = False
 
     def __init__(self, arch: str = "wormhole") -> None:
         super().__init__()

@@ -25,8 +25,6 @@ from tico.runtime.device import DeviceLost
 
 _WORKER = "tico.runtime.simulator.worker"
 _POLL_SECONDS = 0.5
-_GAPS = ("UntestedFunctionality", "UnimplementedFunctionality", "UnsupportedFunctionality", "MissingSpecification")
-"""The categories of ttsim's errors that are about ttsim, and not about the kernel."""
 
 
 def encode(message: Any, number_of: Callable[[Any], int | None]) -> bytes:
@@ -123,10 +121,10 @@ class Channel:
 
     def _last_words(self) -> str:
         status, log = self._child.wait(), self._log.read_text(errors="replace")
-        if found := re.search(r"^\[\d+\] ERROR: ((\w+).*)", log, re.MULTILINE):
-            cause = "That is a gap in this release of ttsim, and a card may well run the call"
-            if found[2] not in _GAPS:
-                cause = "ttsim checks what a chip leaves undefined, so a card may get this call wrong"
-            return f"The simulator aborted with {found[1].strip()}. {cause}."
+        if found := re.search(r"^\[\d+\] ERROR: (.*)", log, re.MULTILINE):
+            return (
+                f"ttsim aborted with {found[1].strip()}. It is stricter than a chip and lacks some instructions, so a "
+                "card may well run this. docs/simulator.md lists its known gaps, and `tt-export repro` writes a ticket."
+            )
         how = f"signal {-status}" if status < 0 else f"status {status}"
         return f"The simulator's process ended with {how}. {''.join(log.strip().splitlines()[-1:])}".strip()

@@ -101,7 +101,11 @@ class Simulator(Device):
 
     def abandon(self, run: threading.Thread) -> None:
         super().abandon(run)
-        self._channel.end("A run on the simulator was given up, and the simulator has been ended.")
+        self.end("A run on the simulator was given up, and the simulator has been ended.")
+
+    def end(self, why: str) -> None:
+        """Stop it in whatever it is doing, from any thread."""
+        self._channel.end(why)
 
     def close(self) -> None:
         self._channel.close()

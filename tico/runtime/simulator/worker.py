@@ -69,13 +69,13 @@ def _end_with_parent(lifeline: int) -> None:
     fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
 
 
-def main(requests: int, lifeline: int) -> None:
+def serve(worker: Worker, requests: int, lifeline: int) -> None:
     _end_with_parent(lifeline)
     os.set_inheritable(requests, False)  # or a compiler that outlives an abort would keep the parent waiting
-    connection, worker = Connection(requests), Worker()
+    connection = Connection(requests)
     while True:
         connection.send_bytes(worker.answer(connection.recv_bytes()))
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    serve(Worker(), *map(int, sys.argv[1:]))
