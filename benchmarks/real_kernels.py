@@ -1,78 +1,83 @@
-"""How far is the emulator from real kernels? Runs a transformer layer and a residual block on both.
+"""Whole models on ttnn's real kernels, beside the emulator: `python -m benchmarks.real_kernels [NAME ...]`.
 
-    python -m benchmarks.real_kernels       # with a card, or with TT_METAL_SIMULATOR set
-
-Each figure is the relative L2 distance between two results.
+Each row is an export, and `tt-export verify` on both devices. A figure is the relative L2 distance of an output
+from PyTorch. It exits with 1 if a model fails `verify`, or loses more than twice what it does on the emulator.
 """
 
-from __future__ import annotations
+import argparse
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
 
-import os
-
-import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
-
-import tico
-from tico.ir import ops
-from tico.lowering.registry import RULES
-
-
-class TransformerLayer(nn.Module):
-    """As in BERT."""
-
-    def __init__(self, width: int = 128, heads: int = 4) -> None:
-        super().__init__()
-        self.heads = heads
-        self.query, self.key, self.value, self.mix = (nn.Linear(width, width) for _ in range(4))
-        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
-        self.first_norm, self.second_norm = nn.LayerNorm(width), nn.LayerNorm(width)
-
-    def forward(self, x: Tensor) -> Tensor:
-        q, k, v = (
-            part(x).unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in (self.query, self.key, self.value)
-        )
-        x = self.first_norm(x + self.mix(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)))
-        return self.second_norm(x + self.down(F.gelu(self.up(x))))
+SAMPLES = Path(__file__).parents[1] / "samples"
+MINILM, RESNET, LAYER = (str(SAMPLES / f"{name}.py") for name in ("minilm", "resnet50", "transformer_layer"))
+SMOLLM = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-class ResidualBlock(nn.Module):
-    """As in ResNet-18, with its batch norms folded."""
-
-    def __init__(self, channels: int = 32) -> None:
-        super().__init__()
-        first, second = (nn.Conv2d(channels, channels, 3, padding=1) for _ in range(2))
-        self.branch = nn.Sequential(first, nn.ReLU(), second)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return F.relu(x + self.branch(x))
+class Run(NamedTuple):
+    model: str
+    options: str = ""
+    export_options: str = ""
 
 
-def distance(actual: Tensor, expected: Tensor) -> str:
-    return f"{(actual - expected).norm() / expected.norm():.4f}"
+RUNS = {
+    "minilm": Run(MINILM),
+    "minilm-blackhole": Run(MINILM, "--arch blackhole"),
+    "resnet50": Run(RESNET),
+    # One block of prefill fills all of this cache but the three decoded tokens.
+    "smollm2": Run(SMOLLM, export_options="--task generate --cache-size 64"),
+    "layer-fp32": Run(LAYER, "--precision fp32"),
+    "layer-traced": Run(LAYER, "--trace"),
+    "layer-data-parallel": Run(LAYER, "--mesh 1x2"),
+    "layer-tensor-parallel": Run(LAYER, "--mesh 1x2 --parallel tensor"),
+}
 
 
-def compare(module: nn.Module, x: Tensor) -> list[str]:
-    for parameter in module.parameters():
-        if parameter.ndim > 1:
-            nn.init.kaiming_normal_(parameter, nonlinearity="linear")  # or the skip connection would hide the rest
-    model, results = tico.convert(module.eval(), (x,)), {}
-    for device in ("emulator", "ttnn"):
-        with tico.load(model, device=device, fallback=False) as session:
-            results[device] = session(x)
-    expected = module(x).detach()
-    emulated, real = results.values()
-    return [distance(emulated, expected), distance(real, expected), distance(real, emulated)]
+def tt_export(*words: str) -> subprocess.CompletedProcess[str]:
+    return subprocess.run([sys.executable, "-m", "tico_cli", *words], stdout=subprocess.PIPE, text=True)
+
+
+def errors(run: Run, file: str, device: str) -> dict[str, float] | None:
+    """By output, from the table that `verify` prints. None if it fails."""
+    done = tt_export("verify", file, "--against", run.model, "--device", device, "--no-fallback", *run.options.split())
+    if done.returncode:
+        print(done.stdout, file=sys.stderr)
+        return None
+    rows = (re.split(r"\s{2,}", line.strip()) for line in done.stdout.splitlines() if line.endswith(" ok"))
+    return {name: float(rel_l2) for name, *_, rel_l2, _, _ in rows}
+
+
+def measure(name: str, device: str) -> bool:
+    run = RUNS[name]
+    with tempfile.TemporaryDirectory() as folder:
+        file = str(Path(folder, "model.circle"))
+        tt_export(run.model, "-o", file, "--no-verify", *run.export_options.split()).check_returncode()
+        emulated, start = errors(run, file, "emulator"), time.monotonic()
+        real = errors(run, file, device)
+    if not real or not emulated:
+        print(f"| {name} | | fails | | | |", flush=True)
+        return False
+    seconds = time.monotonic() - start
+    for output, error in real.items():
+        figures = f"{error:g} | {emulated[output]:g} | {error / emulated[output]:.1f}"
+        print(f"| {name} | {output} | {figures} | {seconds:.0f} |", flush=True)
+    return all(error <= 2 * emulated[output] for output, error in real.items())
 
 
 def main() -> None:
-    if os.environ.get("TT_METAL_SIMULATOR"):
-        RULES[ops.ATTENTION] = []  # no simulator runs the fused kernel, so both devices get matmul, softmax, matmul
-    torch.manual_seed(0)
-    print("| Model | Input | Emulator to PyTorch | Kernels to PyTorch | Kernels to emulator |\n|---|---|---|---|---|")
-    for module, shape in ((TransformerLayer(), (1, 64, 128)), (ResidualBlock(), (1, 32, 14, 14))):
-        cells = [type(module).__name__, "x".join(map(str, shape)), *compare(module, torch.randn(shape))]
-        print(f"| {' | '.join(cells)} |", flush=True)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(RUNS)}  [default: all]")
+    parser.add_argument("--device", choices=["simulator", "ttnn"], default="simulator")
+    options = parser.parse_args()
+    if unknown := [name for name in options.names if name not in RUNS]:
+        parser.error(f"there is no run named {unknown[0]}")
+    print("| Run | Output | Kernels | Emulator | Ratio | Seconds |\n|---|---|---|---|---|---|")
+    passed = [measure(name, options.device) for name in options.names or RUNS]
+    sys.exit(not all(passed))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,38 @@
+"""A few calls of a large Program, as a Program that the simulator runs in seconds."""
+
+from tico.lowering.program import Program, Release, Weight
+from tico.runtime.emulator import Emulator
+from tico.runtime.executor import Executor
+from tico.runtime.store import Store
+
+
+def _with_their_makers(program, wanted):
+    """An upload cannot give a tensor the shards that ttnn picked or the padding that a call left, so its maker runs."""
+    makers = {result: call for call in program.calls for result in call.results}
+    needed, pending = set(), list(wanted)
+    while pending:
+        needed.add(call := pending.pop())
+        special = (x for x in call.operands if not x.memory.is_interleaved or x.spec.fill not in (None, 0))
+        pending += [makers[x] for x in special if x in makers and makers[x] not in needed]
+    return needed
+
+
+def excerpt(program, inputs, wanted, arch):
+    """The `wanted` calls. What the other calls would have given them comes from a run on the emulator, as weights."""
+    needed = _with_their_makers(program, wanted)
+    made = {result for call in needed for result in call.results}
+    given = {}
+
+    def note_operands(call, read, run):
+        if call in needed:
+            given.update({x: read(x) for x in call.operands if x not in made and x not in given})
+        run()
+
+    if needed:
+        store = Store(Emulator(arch))
+        store.watcher = note_operands
+        Executor(program, store)(inputs)
+    # Only L1 is short of room, and a tensor in DRAM may be a view of one that the excerpt reads again.
+    in_l1 = {tensor for tensor in made if not tensor.memory.is_interleaved}
+    steps = [step for step in program.steps if step in needed or (isinstance(step, Release) and step.tensor in in_l1)]
+    return Program(steps=steps, weights=[Weight(x, place, data.clone) for place, (x, data) in enumerate(given.items())])
