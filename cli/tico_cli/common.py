@@ -39,8 +39,13 @@ arch_option = click.option(
 fallback_option = click.option(
     "--fallback/--no-fallback", default=True, help="Let operators that ttnn cannot run go to the host, or refuse."
 )
-timeout_option = click.option("--timeout", type=float, metavar="SECONDS", help="End a stuck run with an error.")
 trace_option = click.option("--trace", is_flag=True, help="Capture the ttnn calls once, and replay them.")
+timeout_option = click.option(
+    "--timeout", type=float, metavar="SECONDS", help="End a stuck run, or the wait for a card, with an error."
+)
+device_id_option = click.option(
+    "--device-id", type=click.IntRange(min=0), metavar="N", help="The card to take, from 0. Others stay free."
+)
 html_option = click.option(
     "--html", metavar="FILE", help="Also write a page with plots of errors, memory and launches."
 )

@@ -2,7 +2,15 @@ from typing import Any
 
 import click
 
-from tico_cli.common import COMPUTING_DEVICES, arch_option, fallback_option, guarded, precision_option, timeout_option
+from tico_cli.common import (
+    COMPUTING_DEVICES,
+    arch_option,
+    device_id_option,
+    fallback_option,
+    guarded,
+    precision_option,
+    timeout_option,
+)
 
 
 @click.command()
@@ -17,6 +25,7 @@ from tico_cli.common import COMPUTING_DEVICES, arch_option, fallback_option, gua
 @click.option("--device", type=click.Choice(COMPUTING_DEVICES), default="auto", show_default=True)
 @precision_option
 @arch_option
+@device_id_option
 @fallback_option
 @timeout_option
 @guarded
@@ -24,7 +33,8 @@ def generate(file: str, prompt: str, **options: Any) -> None:
     """Continue PROMPT with a FILE that was exported with --task generate."""
     import tico
 
-    placement = {name: options.pop(name) for name in ("device", "precision", "arch", "fallback", "timeout")}
+    of_load = ("device", "precision", "arch", "device_id", "fallback", "timeout")
+    placement = {name: options.pop(name) for name in of_load}
     with tico.load(file, **placement) as session:
         generation = tico.generate(session, prompt, **options)
         for piece in generation:

@@ -2,7 +2,7 @@ from typing import Any
 
 import click
 
-from tico_cli.common import arch_option, guarded, precision_option
+from tico_cli.common import arch_option, device_id_option, guarded, precision_option
 
 
 @click.command()
@@ -20,6 +20,7 @@ from tico_cli.common import arch_option, guarded, precision_option
 @click.option("--timeout", type=float, metavar="SECONDS", help="Take a call that lasts longer for a hang.")
 @precision_option
 @arch_option
+@device_id_option
 @guarded
 def repro(file: str, **options: Any) -> None:
     """Write a ticket and a standalone pytest for each host fallback, refused call and wrong result in FILE."""

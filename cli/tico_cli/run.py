@@ -5,6 +5,7 @@ import click
 from tico_cli.common import (
     COMPUTING_DEVICES,
     arch_option,
+    device_id_option,
     fallback_option,
     guarded,
     mesh_options,
@@ -35,6 +36,7 @@ from tico_cli.common import (
 @trace_option
 @precision_option
 @arch_option
+@device_id_option
 @mesh_options
 @fallback_option
 @timeout_option

@@ -8,6 +8,7 @@ from tico_cli.common import (
     CHECK_FAILED,
     COMPUTING_DEVICES,
     arch_option,
+    device_id_option,
     error_bound_options,
     fallback_option,
     guarded,
@@ -30,6 +31,7 @@ from tico_cli.common import (
 @arch_option
 @mesh_options
 @trace_option
+@device_id_option
 @fallback_option
 @timeout_option
 @error_bound_options

@@ -19,8 +19,8 @@ from tico.jobs.run import blank_inputs
 from tico.lowering import lower
 from tico.lowering.program import Program
 from tico.runtime.backend import Options
-from tico.runtime.card import card_present, open_card
-from tico.runtime.choice import checked_options
+from tico.runtime.card import card_arch, card_present, card_variables, open_card
+from tico.runtime.choice import check_device_id, checked_options
 from tico.runtime.device import Device
 from tico.runtime.inputs import graph_for, sizes_of
 from tico.runtime.mock import mock_environment, open_mock
@@ -50,9 +50,12 @@ def repro_file(
     if device != "emulator":
         ttnn_directory(device)
     options = checked_options(open_model(path), **given)
+    check_device_id(device, options)
+    if device == "ttnn":
+        if open_model(path).main.graph.inputs and not inputs:
+            raise InputError("Zeros would hide wrong results, so --device ttnn needs inputs. Give them with -i.")
+        options = replace(options, arch=options.arch or card_arch(options))
     program, _ = _lowered(path, inputs, options)
-    if device == "ttnn" and program.inputs and not inputs:
-        raise InputError("Zeros would hide wrong results, so --device ttnn needs inputs. Give them with -i.")
     found = [fallback_problem(step, options.precision, with_weights) for step in program.host_steps]
     if device != "emulator":
         doing(f"Making each call on {device}")
@@ -110,7 +113,7 @@ def _write(path: Path, text: str) -> None:
 def _environment(device: str, options: Options) -> Mapping[str, str] | None:
     if device == "emulator":
         return None
-    return mock_environment(options.arch) if device == "mock" else os.environ
+    return mock_environment(options.arch) if device == "mock" else {**os.environ, **card_variables(options.device_id)}
 
 
 def _lowered(path: str, inputs: Sequence[str], options: Options) -> tuple[Program, list[Tensor]]:
@@ -122,7 +125,5 @@ def _lowered(path: str, inputs: Sequence[str], options: Options) -> tuple[Progra
 def _setup(path: str, inputs: Sequence[str], options: Options, device: str) -> tuple[Program, list[Tensor], Device]:
     program, tensors = _lowered(path, inputs, options)
     # A chip other than the one lowered for is refused here.
-    opened = (
-        open_mock(options.arch) if device == "mock" else open_card(replace(options, arch=options.arch or "wormhole"))
-    )
+    opened = open_mock(options.arch) if device == "mock" else open_card(options)
     return program, tensors, opened

@@ -29,10 +29,16 @@ class Options:
     overrides: Mapping[str, str] = field(default_factory=dict)
     """The modules that have another precision, by path."""
     parallel: str = "data"
+    device_id: int | None = None
 
     @property
     def chips(self) -> int:
         return self.mesh[0] * self.mesh[1] if self.mesh else 1
+
+    @property
+    def needs_fabric(self) -> bool:
+        """Only tensor parallel sends anything from chip to chip."""
+        return self.parallel == "tensor"
 
     @property
     def formats(self) -> dict[str, str]:

@@ -32,7 +32,16 @@ def checked_options(model: Model, precision: Precision = DEFAULT, **others: Any)
     _require_one_of("arch", options.arch, (*ARCHITECTURES, None))
     if options.timeout is not None and not (isinstance(options.timeout, int | float) and options.timeout > 0):
         raise InputError(f"timeout is {options.timeout!r}. Give a positive number of seconds, or None.")
+    if options.device_id is not None and not (type(options.device_id) is int and options.device_id >= 0):
+        raise InputError(f"device_id is {options.device_id!r}. Give the number of a card, from 0, or None.")
     return _with_checked_mesh(options)
+
+
+def check_device_id(device: str, options: Options) -> None:
+    if options.device_id is not None and device != "ttnn":
+        raise InputError(
+            f'device_id chooses a card, and the {device} device has none. Use device="ttnn", or leave it out.'
+        )
 
 
 def _with_checked_mesh(options: Options) -> Options:
@@ -58,5 +67,6 @@ def choose_device(device: str) -> str:
 
 
 def open_backend(device: str, model: Model, options: Options) -> Backend:
+    check_device_id(device, options)
     module, name = DEVICES[device]
     return getattr(import_module(module), name)(model, options)

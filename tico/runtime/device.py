@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 import threading
 import traceback
 import warnings
@@ -26,6 +27,10 @@ WeightUploader = Callable[[Weight, Callable[[], Any]], Handle]
 """Takes a weight and what makes its data, which it need not call."""
 
 TESTED_TTNN = "0.81.1"
+RESET_ADVICE = (
+    "`tt-smi -r` resets a stuck card, but ends all work on it, and the card may be someone else's: "
+    "see first who has it, with `sudo fuser -v /dev/tenstorrent/*`."
+)
 
 _GRACE_SECONDS = 1.0
 
@@ -37,7 +42,16 @@ class DeviceLost(DeviceError):
 def reason_of(error: Exception) -> str:
     # ttnn's assertions read "TT_FATAL @ file: condition\ninfo:\nwhat is wrong\nbacktrace:\n...".
     text = str(error).partition("backtrace:")[0]
-    return (text.partition("\ninfo:\n")[2] or text).strip() or type(error).__name__
+    return _build_failure(text) or (text.partition("\ninfo:\n")[2] or text).strip() or type(error).__name__
+
+
+def _build_failure(text: str) -> str | None:
+    """The compiler's first error with the line that it quotes, out of the pages that ttnn passes on."""
+    kernel = re.search(r"Failed to generate binaries for (\S+)", text)
+    error = re.search(r"([^/\n]*(?:error:|Error:|undefined reference|overflow).*)(?:\n +\d+ \| +(.*))?", text)
+    if kernel is None or error is None:
+        return None
+    return f"the kernel {kernel[1]} does not build: {error[1].strip()}" + (f", at `{error[2]}`" if error[2] else "")
 
 
 def warn(message: str) -> None:
@@ -69,9 +83,9 @@ class Device(ABC):
     def claimed(self) -> Iterator[None]:
         with self._lock:
             if self.is_stuck():
+                advice = f" {RESET_ADVICE}" * (self.name == "ttnn")
                 raise DeviceError(
-                    f"The {self.name} device is still stuck in a run that timed out. "
-                    "End this process; a card then needs a reset (`tt-smi -r`)."
+                    f"The {self.name} device is still stuck in a run that timed out. End this process.{advice}"
                 )
             yield
 

@@ -66,17 +66,17 @@ class MockMesh(Mock, TtnnMesh):
     pass
 
 
-def open_mock(arch: str | None = None, mesh: tuple[int, int] = (1, 1)) -> TtnnDevice:
+def open_mock(arch: str | None = None, mesh: tuple[int, int] = (1, 1), fabric: bool = False) -> TtnnDevice:
     """Without `arch`: the mock that this process already has, or else a Wormhole."""
     board = BOARDS.get((arch or "wormhole", mesh[1]))
     if board is None or mesh[0] != 1:
         raise InputError('The only mesh that the mock has is (1, 2), of Wormholes. Use that, or device="emulator".')
-    device = shared_device("mock", lambda: Mock(board) if board.chips == 1 else MockMesh(board), mesh)
+    device = shared_device("mock", lambda: Mock(board) if board.chips == 1 else MockMesh(board), mesh, fabric)
     if arch not in (None, device.arch):
         device.close()
         raise DeviceError(
             f"This process has a {device.arch} mock, and ttnn chooses its chip only once. "
-            f"Use arch={arch!r} in another process."
+            f"Use a {arch} mock in another process."
         )
     return device
 

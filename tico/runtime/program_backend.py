@@ -117,7 +117,7 @@ class MockBackend(ProgramBackend):
 
         if options.trace:
             raise DeviceError('Capturing a trace crashes ttnn\'s mock. Check trace=True on device="emulator".')
-        return open_mock(options.arch, options.mesh or (1, 1))
+        return open_mock(options.arch, options.mesh or (1, 1), options.needs_fabric)
 
 
 class SimulatorBackend(ProgramBackend):

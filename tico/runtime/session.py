@@ -44,6 +44,7 @@ def load(
     timeout: float | None = None,
     *,
     parallel: str = "data",
+    device_id: int | None = None,
 ) -> Session:
     """Open a model on a device. Use the session in a `with` block, or close it.
 
@@ -58,12 +59,21 @@ def load(
         arch: `wormhole` or `blackhole`, for `emulator`, `mock` and `simulator`. A card tells its own.
         mesh: The rows and columns of chips.
         trace: Capture the ttnn calls once, and replay them.
-        timeout: Seconds after which a stuck run ends with an error.
+        timeout: Seconds after which a stuck run, or the opening of a card, ends with an error.
         parallel: What a mesh splits over its chips: the batch (`data`) or the weights (`tensor`).
+        device_id: The card that `ttnn` takes, counted from 0. It leaves the others to other processes.
     """
     model = open_model(path_or_model)
     options = checked_options(
-        model, precision, fallback=fallback, arch=arch, mesh=mesh, trace=trace, timeout=timeout, parallel=parallel
+        model,
+        precision,
+        fallback=fallback,
+        arch=arch,
+        mesh=mesh,
+        trace=trace,
+        timeout=timeout,
+        parallel=parallel,
+        device_id=device_id,
     )
     return Session(model, choose_device(device), options)
 

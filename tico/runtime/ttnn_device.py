@@ -62,22 +62,29 @@ def checked_version() -> str:
     return version
 
 
-def shared_device(name: str, make: Callable[[], TtnnDevice], mesh: tuple[int, int] = (1, 1)) -> TtnnDevice:
-    """One more share of the process's device, which `make` describes if there is none yet."""
+def require_kind(name: str) -> None:
+    if _chosen is not None and _chosen.name != name:
+        raise DeviceError(
+            f'This process has used device="{_chosen.name}", and ttnn chooses between its mock and a chip only once. '
+            f'Use device="{name}" in another process. A card serves one process at a time, and may be someone else\'s.'
+        )
+
+
+def shared_device(
+    name: str, make: Callable[[], TtnnDevice], mesh: tuple[int, int] = (1, 1), fabric: bool = False
+) -> TtnnDevice:
+    """One more share of the process's device. `make` describes it if there is none, or a card's that is closed."""
     global _chosen
     with _choice:
-        device = _chosen = _chosen or make()
-    if device.name != name:
-        raise DeviceError(
-            f'This process has used device="{device.name}", and ttnn chooses between its mock and a chip only once. '
-            f'Use device="{name}" in another process.'
-        )
-    if device.mesh != mesh:
-        raise DeviceError(
-            f"This process has used mesh={device.mesh}, and its chips are chosen only once. "
-            f"Use mesh={mesh} in another process."
-        )
-    device.open()
+        require_kind(name)
+        # A mock is a whole machine, which ttnn reads once. A card can be opened again in another way.
+        if _chosen is None or (name != "mock" and _chosen.handle is None):
+            _chosen = make()
+        device = _chosen
+        if device.mesh != mesh:
+            cure = f"Use a mock with mesh={mesh} in another process" if name == "mock" else "Close its sessions first"
+            raise DeviceError(f"This process has opened its chips as mesh={device.mesh}. {cure}.")
+        device.open(fabric)
     return device
 
 
@@ -110,6 +117,7 @@ class TtnnDevice(Device):
         self.mesh = mesh
         self.name = name
         self.can_trace = can_trace
+        self.has_fabric = False
         self.ttnn: Any = None
         self.handle: Any = None
         # ttnn logs to stdout, and its errors reach us as exceptions anyway.
@@ -119,11 +127,18 @@ class TtnnDevice(Device):
         self._shares = 0
         self.ttnn_version = ""
 
-    def open(self) -> None:
+    def open(self, fabric: bool = False) -> None:
+        """`fabric` asks for the links between chips, which collectives need."""
         with self.claimed():
+            if fabric and self.handle is not None and not self.has_fabric:
+                raise DeviceError(
+                    "The mesh is open for data parallel, without the fabric that tensor parallel needs. "
+                    "Close its sessions first, or open the tensor-parallel one before them."
+                )
             self._shares += 1  # first, as the collector may close a forgotten session at any point
             try:
                 if self.handle is None:
+                    self.has_fabric = fabric
                     with _environment(self._variables):
                         self._start()
             except Exception as error:

@@ -41,7 +41,8 @@ class Simulator(Device):
             self._scratch.cleanup()
             raise
         try:
-            self._channel.request("start", options.mesh or (1, 1), options.trace, timeout=options.timeout)
+            mesh = options.mesh or (1, 1)
+            self._channel.request("start", mesh, options.trace, options.needs_fabric, timeout=options.timeout)
         except BaseException as error:
             self.close()
             if isinstance(error, DeviceLost):

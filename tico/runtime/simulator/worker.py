@@ -24,10 +24,10 @@ class Worker:
         self._numbers = count()
         self._is_capturing = False
 
-    def start(self, mesh: tuple[int, int], can_trace: bool) -> None:
+    def start(self, mesh: tuple[int, int], can_trace: bool, fabric: bool) -> None:
         kind = TtnnDevice if mesh == (1, 1) else TtnnMesh
         self._device = kind("simulator", {}, can_trace=can_trace, mesh=mesh)
-        self._device.open()
+        self._device.open(fabric)
 
     def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         function, resolved, options = self._device.bind(Call(name, args, kwargs, ()))
