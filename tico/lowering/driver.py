@@ -11,7 +11,6 @@ from tico.ir import Data, Graph, Node, Value, ops
 from tico.ir.spellings import spell
 from tico.lowering import l1
 from tico.lowering.calls import Refused, shared_operand, written_operand
-from tico.lowering.constants import FoldingBuilder, folded
 from tico.lowering.formats import Formats
 from tico.lowering.layouts import note_wishes
 from tico.lowering.lowerer import Lowerer
@@ -21,6 +20,7 @@ from tico.lowering.registry import RULES, Rule
 from tico.lowering.rules.activation import separate_activation
 from tico.lowering.schedule import final_downloads
 from tico.lowering.specs import TILE, Spec
+from tico.rewrites.constants.folding import FoldingBuilder, folded
 
 if TYPE_CHECKING:
     import torch

@@ -8,7 +8,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from tico.ir import Data
-from tico.lowering.constants import Derived
+from tico.rewrites.constants.folding import Derived
 
 
 class Opaque(Exception):

@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 from tico.ir import Node, Value
 from tico.lowering import l1
 from tico.lowering.calls import Calls, Refused, require
-from tico.lowering.constants import FoldingBuilder
 from tico.lowering.formats import Formats
 from tico.lowering.layouts import is_mostly_padding, launches, route
 from tico.lowering.program import DeviceTensor, HostTensor
 from tico.lowering.specs import DRAM, ROW_MAJOR, TILE, DataType, Layout, Memory, Spec
+from tico.rewrites.constants.folding import FoldingBuilder
 
 T = TypeVar("T")
 Sizes = Sequence[int]

@@ -9,8 +9,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 
 from tico.ir import Data, Graph, Node, Value, ops, rewrite
-from tico.lowering.constants import Derived, fold_lazily
 from tico.precision import FORMATS, format_of
+from tico.rewrites.constants.folding import Derived, fold_lazily
 
 PRODUCTS = (ops.FULLY_CONNECTED, ops.BATCH_MATMUL, ops.CONV_2D, ops.CONV_3D, ops.TRANSPOSE_CONV)
 

@@ -3,18 +3,18 @@
 from collections.abc import Collection
 
 from tico.ir import Graph, Rewrite, rewrite
-from tico.rewrites.absorb_transposes import absorb_transposes
-from tico.rewrites.fold_constants import fold_constants
-from tico.rewrites.fold_scale_and_shift import fold_scale_and_shift
+from tico.rewrites.constants.fold_constants import fold_constants
+from tico.rewrites.constants.fold_scale_and_shift import fold_scale_and_shift
 from tico.rewrites.fuse_activations import fuse_activations
-from tico.rewrites.gather_to_slice import gather_to_slice
-from tico.rewrites.merge_movement import merge_movement
+from tico.rewrites.movement.absorb_transposes import absorb_transposes
+from tico.rewrites.movement.gather_to_slice import gather_to_slice
+from tico.rewrites.movement.merge_movement import merge_movement
+from tico.rewrites.movement.sink_broadcasts import sink_broadcasts
+from tico.rewrites.movement.sink_reshapes import sink_reshapes
+from tico.rewrites.movement.sink_transposes import sink_transposes
 from tico.rewrites.remove_empty import remove_empty
 from tico.rewrites.remove_identities import remove_identities
 from tico.rewrites.share_subexpressions import share_subexpressions
-from tico.rewrites.sink_broadcasts import sink_broadcasts
-from tico.rewrites.sink_reshapes import sink_reshapes
-from tico.rewrites.sink_transposes import sink_transposes
 
 REWRITES: list[Rewrite] = [
     remove_empty,

@@ -5,29 +5,29 @@ Each stage runs until nothing matches, and the next builds on what it found.
 """
 
 from tico.ir import Graph, rewrite
-from tico.lowering.constants import fold_lazily
 from tico.lowering.fusion.activation import fuse_activation
-from tico.lowering.fusion.attention import fuse_attention
-from tico.lowering.fusion.attention_operands import absorb_scale, drop_known_mask, group_queries
 from tico.lowering.fusion.decoding import fuse_decoding
-from tico.lowering.fusion.fixed_gather import drop_gather_in_order
-from tico.lowering.fusion.gelu import fuse_gelu
 from tico.lowering.fusion.head_padding import cancel_unpad, pad_heads, pad_in_weights, unpad_in_weights
 from tico.lowering.fusion.heads import find_heads, merge_heads
-from tico.lowering.fusion.linear import fuse_into_weights, matmul_to_linear
 from tico.lowering.fusion.qkv import fuse_qkv
 from tico.lowering.fusion.query_scale import scale_query_weights
 from tico.lowering.fusion.residual import fuse_residual
-from tico.lowering.fusion.rms_norm import fuse_norm_weight, fuse_rms_norm, narrow_rms_norm
 from tico.lowering.fusion.rotary import fuse_rotary
 from tico.lowering.fusion.sequence_first import merge_batch_first, part_batch_from_heads, project_batch_first
-from tico.lowering.fusion.silu import fuse_silu
 from tico.lowering.fusion.transposes import (
     apply_before_transpose,
     merge_transposes,
     squeeze_transpose,
     transpose_before_constants,
 )
+from tico.rewrites.constants.folding import fold_lazily
+from tico.rewrites.patterns.attention import fuse_attention
+from tico.rewrites.patterns.attention_operands import absorb_scale, drop_known_mask, group_queries
+from tico.rewrites.patterns.fixed_gather import drop_gather_in_order
+from tico.rewrites.patterns.gelu import fuse_gelu
+from tico.rewrites.patterns.linear import fuse_into_weights, matmul_to_linear
+from tico.rewrites.patterns.rms_norm import fuse_norm_weight, fuse_rms_norm, narrow_rms_norm
+from tico.rewrites.patterns.silu import fuse_silu
 
 PATTERNS = [
     fuse_gelu,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tico.ir import Builder, Node, Value, ops, rewrites
 from tico.lowering.fused import ACTIVATED, ACTIVATIONS
-from tico.lowering.fusion.match import before_reshapes
+from tico.rewrites.match import before_reshapes
 
 
 @rewrites(*(op for op, _ in ACTIVATIONS.values()))

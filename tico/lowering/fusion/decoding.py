@@ -10,8 +10,8 @@ import numpy as np
 from tico.ir import Builder, Graph, Node, Value, ops
 from tico.ir.rewrite import Rewrite, replace
 from tico.lowering.fused import CACHED_ATTENTION, ROTARY, SPLIT_HEADS
-from tico.lowering.fusion.match import before_reshapes
 from tico.lowering.specs import TILE_SIZE
+from tico.rewrites.match import before_reshapes
 
 _LARGEST_HEAD = 256
 

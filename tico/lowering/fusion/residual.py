@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tico.ir import Builder, Node, Value, ops, rewrites
 from tico.lowering.fused import RESIDUAL_NORM
-from tico.lowering.fusion.match import plain
+from tico.rewrites.match import plain
 
 
 @rewrites(ops.LAYER_NORM, ops.RMS_NORM)

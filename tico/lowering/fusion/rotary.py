@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tico.ir import Builder, Node, Value, ops, rewrites
 from tico.lowering.fused import ROTARY
-from tico.lowering.fusion.match import either_order, plain
+from tico.rewrites.match import either_order, plain
 
 
 @rewrites(ops.ADD)

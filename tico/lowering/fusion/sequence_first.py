@@ -9,8 +9,8 @@ import math
 from collections.abc import Iterator
 
 from tico.ir import Builder, Node, Rewriter, Value, ops, rewrites
-from tico.lowering.fusion.match import before_reshapes
 from tico.lowering.fusion.views import REARRANGEMENTS, view_of
+from tico.rewrites.match import before_reshapes
 
 _SWAP = (1, 0, 2)
 

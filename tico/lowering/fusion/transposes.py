@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from tico.ir import Builder, Node, Value, ops, rewrites
 from tico.lowering.fused import ACTIVATIONS
-from tico.lowering.fusion.match import before_reshapes
 from tico.lowering.fusion.views import runs_of, view_of
 from tico.lowering.layouts import is_mostly_padding
+from tico.rewrites.match import before_reshapes
 
 
 @rewrites(*(op for op, _ in ACTIVATIONS.values()))

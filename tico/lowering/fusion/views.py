@@ -6,7 +6,7 @@ import math
 from typing import NamedTuple
 
 from tico.ir import Node, Value, ops
-from tico.lowering.fusion.match import before_reshapes
+from tico.rewrites.match import before_reshapes
 
 REARRANGEMENTS = (ops.RESHAPE, ops.TRANSPOSE, ops.SLICE)
 _LONGEST_CHAIN = 12

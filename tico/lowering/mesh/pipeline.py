@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 from tico.errors import DeviceError
 from tico.ir import Data, Graph, rewrite
-from tico.lowering.constants import fold_lazily
-from tico.lowering.fusion.fixed_gather import drop_gather_in_order
-from tico.lowering.fusion.linear import matmul_to_linear
 from tico.lowering.mesh.data_parallel import Batch, split_batch
 from tico.lowering.mesh.tensor_parallel import split_weights
 from tico.lowering.pipeline import lower
 from tico.lowering.program import HostTensor, Program, Weight
 from tico.lowering.shards import Shards
+from tico.rewrites.constants.folding import fold_lazily
+from tico.rewrites.patterns.fixed_gather import drop_gather_in_order
+from tico.rewrites.patterns.linear import matmul_to_linear
 
 if TYPE_CHECKING:
     from tico.runtime.backend import Options

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from tico.ir import Node, Value, ops
-from tico.lowering.constants import FoldingBuilder
 from tico.lowering.mesh.axes import Split, operand_splits
+from tico.rewrites.constants.folding import FoldingBuilder
 
 _LONGEST_CHAIN = 100
 _SIZED_ATTRIBUTES = {ops.RESHAPE: ("shape",), ops.BROADCAST_TO: ("shape",), ops.SLICE: ("begin", "size")}

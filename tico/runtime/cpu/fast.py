@@ -3,11 +3,11 @@
 from collections.abc import Callable
 
 from tico.ir import Builder, DType, Graph, Node, Op, Rewrite, Value, ops, rewrite
-from tico.lowering.fusion.attention_operands import group_queries
-from tico.lowering.fusion.gelu import fuse_gelu
-from tico.lowering.fusion.rms_norm import fuse_norm_weight, fuse_rms_norm
-from tico.lowering.fusion.silu import fuse_silu
-from tico.rewrites.merge_movement import merge_movement
+from tico.rewrites.movement.merge_movement import merge_movement
+from tico.rewrites.patterns.attention_operands import group_queries
+from tico.rewrites.patterns.gelu import fuse_gelu
+from tico.rewrites.patterns.rms_norm import fuse_norm_weight, fuse_rms_norm
+from tico.rewrites.patterns.silu import fuse_silu
 from tico.runtime.cpu import caches, layers
 from tico.runtime.cpu.aliases import Aliases
 from tico.runtime.cpu.binding import Call, Context

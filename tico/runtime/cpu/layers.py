@@ -13,7 +13,7 @@ from tico.ir import Builder, DType, Node, Op, Type, Value, ops, rewrites
 from tico.ir.builder import inverse
 from tico.ir.graph import RETURN
 from tico.kernels.spatial import convolution_padding, pool_padding
-from tico.lowering.fusion.match import before_reshapes, either_order
+from tico.rewrites.match import before_reshapes, either_order
 from tico.runtime.cpu import one_row, onednn
 from tico.runtime.cpu.aliases import Aliases
 from tico.runtime.cpu.binding import Call, Context

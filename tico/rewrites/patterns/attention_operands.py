@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from tico.ir import Builder, Node, Rewriter, Value, ops, rewrites
-from tico.lowering.fusion.match import before_reshapes, scaled
+from tico.rewrites.match import before_reshapes, scaled
 
 
 @rewrites(ops.ATTENTION)

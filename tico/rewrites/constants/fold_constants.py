@@ -6,7 +6,7 @@ from tico.errors import ExportError, InputError
 from tico.ir import Node, Rewriter, Value, ops, rewrites
 from tico.ir.dims import is_static
 from tico.kernels import run_node
-from tico.rewrites._results import elementwise, kept
+from tico.rewrites.constants.storing import elementwise, kept
 
 _ALWAYS_BYTES = 1 << 16
 """A result this small is folded even where it is larger than what it was computed from."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tico.ir import Builder, Node, Value, ops, rewrites
-from tico.lowering.fusion.match import either_order, plain
+from tico.rewrites.match import either_order, plain
 
 
 @rewrites(ops.MUL)

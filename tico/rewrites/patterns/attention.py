@@ -8,7 +8,7 @@ from functools import reduce
 
 from tico.ir import Builder, Node, Value, ops, rewrites
 from tico.ir.dims import Shape, product
-from tico.lowering.fusion.match import before_reshapes, either_order, plain, scaled
+from tico.rewrites.match import before_reshapes, either_order, plain, scaled
 
 _HIDES = -1e9
 """A score this low gets no weight beside an ordinary one."""

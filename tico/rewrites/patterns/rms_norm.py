@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tico.ir import Builder, Node, Value, ops, rewrites
-from tico.lowering.fusion.match import before_reshapes, either_order, is_row, plain, with_number
+from tico.rewrites.match import before_reshapes, either_order, is_row, plain, with_number
 
 
 @rewrites(ops.MUL, ops.DIV)

@@ -1,7 +1,7 @@
 import torch
 
 from tico.ir import Node, Rewriter, Value, ops, rewrites
-from tico.rewrites._results import elementwise
+from tico.rewrites.constants.storing import elementwise
 
 CHANNEL_AXIS = {
     ops.CONV_2D: 0,

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from tico.ir import Builder, Node, Value, ops, rewrites
-from tico.lowering.fusion.match import before_reshapes, either_order, is_row, plain
-from tico.rewrites.fold_scale_and_shift import CHANNEL_AXIS
+from tico.rewrites.constants.fold_scale_and_shift import CHANNEL_AXIS
+from tico.rewrites.match import before_reshapes, either_order, is_row, plain
 
 
 @rewrites(ops.BATCH_MATMUL)

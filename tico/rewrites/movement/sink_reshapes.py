@@ -1,5 +1,5 @@
 from tico.ir import Builder, Node, Value, ops, rewrites
-from tico.rewrites.fold_scale_and_shift import is_per_channel
+from tico.rewrites.constants.fold_scale_and_shift import is_per_channel
 
 _CONVOLUTIONS = (ops.CONV_2D, ops.DEPTHWISE_CONV_2D, ops.TRANSPOSE_CONV)
 

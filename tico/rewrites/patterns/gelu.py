@@ -8,7 +8,7 @@ from itertools import zip_longest
 import numpy as np
 
 from tico.ir import Builder, Node, Value, ops, rewrites
-from tico.lowering.fusion.match import is_about, plain, scaled, with_number
+from tico.rewrites.match import is_about, plain, scaled, with_number
 
 _SLOPE = math.sqrt(2 / math.pi)
 # By the function in the middle: the coefficients of the polynomial inside it.

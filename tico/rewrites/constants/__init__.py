@@ -1,0 +1,1 @@
+"""Computing what depends on no input, and moving constants into weights."""

@@ -1,0 +1,1 @@
+"""Rewrites that merge, move or drop reshapes, transposes, broadcasts and slices."""
