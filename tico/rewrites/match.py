@@ -1,4 +1,4 @@
-"""What the patterns share. Like those whose result is an ordinary operator, it needs nothing but tico.ir."""
+"""Helpers for matching a node and its producers."""
 
 from __future__ import annotations
 

@@ -20,12 +20,13 @@ from tico.lowering.fusion.transposes import (
     squeeze_transpose,
     transpose_before_constants,
 )
+from tico.rewrites.constants.fold_scale_and_shift import fuse_into_weights
 from tico.rewrites.constants.folding import fold_lazily
 from tico.rewrites.patterns.attention import fuse_attention
 from tico.rewrites.patterns.attention_operands import absorb_scale, drop_known_mask, group_queries
 from tico.rewrites.patterns.fixed_gather import drop_gather_in_order
 from tico.rewrites.patterns.gelu import fuse_gelu
-from tico.rewrites.patterns.linear import fuse_into_weights, matmul_to_linear
+from tico.rewrites.patterns.linear import matmul_to_linear
 from tico.rewrites.patterns.rms_norm import fuse_norm_weight, fuse_rms_norm, narrow_rms_norm
 from tico.rewrites.patterns.silu import fuse_silu
 

@@ -1,12 +1,10 @@
-from functools import partial
-
-from torch import Tensor
+"""Which nodes export folds. A file must not grow by it."""
 
 from tico.errors import ExportError, InputError
-from tico.ir import Node, Rewriter, Value, ops, rewrites
+from tico.ir import Data, Node, Rewriter, TensorData, Value, ops, rewrites
 from tico.ir.dims import is_static
-from tico.kernels import run_node
-from tico.rewrites.constants.storing import elementwise, kept
+from tico.rewrites.constants.folding import recipes
+from tico.rewrites.constants.storing import evaluated
 
 _ALWAYS_BYTES = 1 << 16
 """A result this small is folded even where it is larger than what it was computed from."""
@@ -20,27 +18,20 @@ def _stored(value: Value) -> Value:
     return broadcast.inputs[0] if broadcast and is_static(value.shape) else value
 
 
-def _tensor(value: Value) -> Tensor:
+def _data(value: Value) -> Data:
     data = _stored(value).data
     assert data is not None
-    return data.tensor().expand(value.static_shape)
+    return value.data or TensorData(data.tensor().expand(value.static_shape))
 
 
 def _keeps_file_small(node: Node) -> bool:
     if node.op is ops.BROADCAST_TO:
         return False
-    if node.op is ops.RESHAPE and _tensor(node.inputs[0]).is_contiguous():
+    if node.op is ops.RESHAPE and _data(node.inputs[0]).tensor().is_contiguous():
         return True  # the same bytes, which are stored once
     # A constant that something else reads too stays in the file, so folding frees nothing of it.
     freed = sum(value.nbytes for value in set(node.inputs) if value.data and len(value.uses) == 1)
     return sum(value.nbytes for value in node.outputs) <= max(freed, _ALWAYS_BYTES)
-
-
-def _on_parts(node: Node, *parts: Tensor) -> Tensor:
-    if any(part.shape != value.shape for part, value in zip(parts, node.inputs)):
-        operands = [Value(tuple(part.shape), value.dtype) for part, value in zip(parts, node.inputs)]
-        node = Node(node.op, operands, node.attrs, node.source)
-    return run_node(node, list(parts))[0]
 
 
 @rewrites()
@@ -56,11 +47,8 @@ def fold_constants(g: Rewriter, node: Node) -> list[Value] | None:
         return None
     if not _keeps_file_small(node):
         return None
-    tensors = [_tensor(value) for value in node.inputs]
     name = node.inputs[0].name if node.op in _VIEWS else ""
     try:
-        if node.op in ops.ELEMENTWISE:
-            return [elementwise(g, partial(_on_parts, node), tensors, node.output.type)]
-        return [kept(g, result, tensors, name) for result in run_node(node, tensors)]
+        return [evaluated(g, recipe, name) for recipe in recipes(node, [_data(value) for value in node.inputs])]
     except InputError as error:
         raise ExportError(f"{error}. It depends on no input, so the model itself fails there.") from error

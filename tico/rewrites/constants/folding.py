@@ -1,46 +1,47 @@
-"""Constants that are computed from other constants, but only when a device asks for them.
+"""Constant folding: a node whose operands are all constant becomes a recipe for each of its results.
 
-So lowering reads no weight, and preparing the weights holds one extra tensor at a time.
+Export, `cpu` and lowering differ only in which nodes they fold and in when they evaluate a recipe. Lowering leaves
+that until a device asks for the weight, so it reads no weight itself, and an upload holds one extra tensor at a time.
 """
 
-from __future__ import annotations
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
 
-from collections.abc import Hashable, Iterator
-from typing import TYPE_CHECKING, Any
+from torch import Tensor
 
-from tico.ir import Builder, Data, Node, Op, Rewriter, TensorData, Value, ops, rewrites
-
-if TYPE_CHECKING:
-    import torch
+from tico.ir import Builder, Data, Node, Op, Rewriter, TensorData, Value, rewrites
+from tico.kernels import KERNELS, run_node
 
 _KEPT_BYTES = 1 << 16
 _MOST_STEPS = 100
-"""A longer recipe is computed at once. Followed later, it would recurse too deep, and redo each shared part."""
+"""A longer recipe is evaluated at once. Evaluating it later would recurse too deep, and redo each shared part."""
 
 
 class Derived(Data):
-    """One result of a node whose operands are all constant."""
+    """A recipe: one result of `node` on constant operands, computed each time that it is asked for."""
 
-    def __init__(self, node: Node, index: int) -> None:
+    def __init__(self, node: Node, index: int, operands: Sequence[Data]) -> None:
         super().__init__(node.outputs[index].static_shape, node.outputs[index].dtype)
-        self.operands = [x.data for x in node.inputs if x.data is not None]
-        self.steps: int = 1 + sum(data.steps for data in self.operands if isinstance(data, Derived))
-        # A copy, so that a weight does not keep the Graph alive.
-        self._node = Node(node.op, [Value.constant(data) for data in self.operands], node.attrs, node.source)
+        self.op, self.operands = node.op, operands
+        self.steps: int = 1 + sum(data.steps for data in operands if isinstance(data, Derived))
+        # The node is copied, so that a weight does not keep the Graph alive.
+        self._node = Node(node.op, [Value.constant(data) for data in operands], node.attrs, node.source)
         self._index = index
-        self._kept: torch.Tensor | None = None
+        self._kept: Tensor | None = None
 
     @property
     def operation(self) -> tuple[str, str, int]:
-        """All that decides the result, but for the operands."""
-        return self._node.op.name, repr(self._node.attrs), self._index
+        """Everything that decides the result, apart from the operands."""
+        return self.op.name, repr(self._node.attrs), self._index
 
-    def tensor(self) -> torch.Tensor:
-        from tico.kernels import run_node
+    def apply(self, operands: Sequence[Tensor]) -> Tensor:
+        """The result from the operands' tensors. An elementwise operator also takes slices of them."""
+        return run_node(self._node, operands)[self._index]
 
+    def tensor(self) -> Tensor:
         if self._kept is not None:
             return self._kept
-        result = run_node(self._node, [data.tensor() for data in self.operands])[self._index]
+        result = self.apply([data.tensor() for data in self.operands])
         if self.nbytes <= _KEPT_BYTES:
             self._kept = result
         return result
@@ -53,13 +54,24 @@ class Derived(Data):
         return *self.operation, operands
 
 
+def recipes(node: Node, operands: Sequence[Data] | None = None) -> list[Derived]:
+    """A recipe for each result, or none unless the operands are constant and the operator has a CPU kernel.
+
+    `operands` stand in for the data of the node's own.
+    """
+    if operands is None:
+        operands = [x.data for x in node.inputs if x.data is not None]
+    if node.op not in KERNELS or len(operands) < len(node.inputs):
+        return []
+    return [Derived(node, index, operands) for index in range(len(node.outputs))]
+
+
 def folded(node: Node) -> list[Value] | None:
-    """The node's results as constants, if its operands are constant and the CPU has its operator."""
-    if node.op.name not in ops.BY_NAME or any(x.data is None for x in node.inputs):
-        return None
+    """The node's results as constants that are not yet evaluated, under the name of its first named operand."""
     name = next((x.name for x in node.inputs if x.name), "")
-    recipes = [Derived(node, index) for index in range(len(node.outputs))]
-    return [Value.constant(x if x.steps <= _MOST_STEPS else TensorData(x.tensor()), name) for x in recipes]
+    return [
+        Value.constant(x if x.steps <= _MOST_STEPS else TensorData(x.tensor()), name) for x in recipes(node)
+    ] or None
 
 
 @rewrites()
@@ -68,7 +80,7 @@ def fold_lazily(g: Rewriter, node: Node) -> list[Value] | None:
 
 
 class FoldingBuilder(Builder):
-    """A Builder whose operators give a constant at once when their operands are constant."""
+    """A Builder that folds an operator as soon as it is made, if its operands are constant."""
 
     def op(self, op: Op, *inputs: Value, **attrs: Any) -> Value:
         node = self.node(op, *inputs, **attrs)

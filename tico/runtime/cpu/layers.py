@@ -13,6 +13,7 @@ from tico.ir import Builder, DType, Node, Op, Type, Value, ops, rewrites
 from tico.ir.builder import inverse
 from tico.ir.graph import RETURN
 from tico.kernels.spatial import convolution_padding, pool_padding
+from tico.rewrites.fuse_activations import fuses
 from tico.rewrites.match import before_reshapes, either_order
 from tico.runtime.cpu import one_row, onednn
 from tico.runtime.cpu.aliases import Aliases
@@ -182,20 +183,18 @@ def fuse_residual(g: Builder, node: Node) -> Value | None:
     return None
 
 
-@rewrites(*onednn.ACTIVATIONS)
-def fuse_activation(g: Builder, node: Node) -> Value | None:
+@fuses(*onednn.ACTIVATIONS)
+def fuse_activation(g: Builder, layer: Node, activation: Node) -> Value | None:
     """Apply an activation while the result is in registers.
 
     Before: y = gelu(linear(x, w))
     After:  y = linear(x, w, then=gelu)
     """
-    layer = before_reshapes(node.inputs[0], alone=True).made_by(LINEAR, CONVOLUTION, alone=True)
-    if layer is None or not _takes_more(layer):
+    if layer.op not in (LINEAR, CONVOLUTION) or not _takes_more(layer):
         return None
     if layer.op is LINEAR and not onednn.has_avx512():
         return None  # the product would be up to a fifth slower than with a pass of its own
-    g.source = layer.source
-    return g.reshape(g.again(layer, *layer.inputs, then=onednn.activation_of(node)), node.output.shape)
+    return g.again(layer, *layer.inputs, then=onednn.activation_of(activation))
 
 
 def _vector(bias: Value) -> Tensor:
