@@ -4,13 +4,13 @@ import errno
 import mmap
 import os
 import stat
+import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import BinaryIO
 
-from tico.drafts import Draft
 from tico.errors import InputError, TicoError
 
 PathLike = str | os.PathLike[str]
@@ -20,7 +20,7 @@ _FIXES = {
     errno.ENAMETOOLONG: "Choose a shorter name.",
     **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), "Make room, or choose another disk."),
 }
-_group: ContextVar[tuple[ExitStack, list[tuple[str, Draft]]] | None] = ContextVar("group", default=None)
+_group: ContextVar[tuple[ExitStack, list[tuple[str, Path]]] | None] = ContextVar("group", default=None)
 
 
 def _name(path: PathLike) -> str:
@@ -45,7 +45,7 @@ def map_file(path: PathLike) -> memoryview:
 
 
 def start_of(path: PathLike) -> bytes:
-    """A file's first bytes, which tell its format. It is refused if it only stands in for one."""
+    """A file's first bytes, which tell its format. An empty file and a Git LFS pointer are refused."""
     start = bytes(map_file(path)[:32])
     if not start:
         raise InputError(f"{path} is empty. Copy or save it again.")
@@ -74,18 +74,41 @@ def _explained(name: str) -> Iterator[None]:
         raise InputError(f"Cannot write {name}: {cause.strerror or cause}. {fix}") from error
 
 
-def _draft_for(name: str) -> Draft:
+@contextmanager
+def _draft_for(name: str) -> Iterator[Path]:
+    """A path in a hidden folder beside the target. A file that is made there gets the usual permissions."""
     if not os.path.basename(name) or (os.path.exists(name) and not os.path.isfile(name)):
         raise InputError(f"Cannot write {name}: it is a folder or a device. Name a file.")
     if os.path.exists(name) and not os.access(name, os.W_OK, effective_ids=os.access in os.supports_effective_ids):
         raise InputError(f"Cannot write {name}: it is read-only. Choose another name, or make it writable.")
-    return Draft(Path(os.path.realpath(name)))
+    target = Path(os.path.realpath(name))  # a symbolic link is written through
+    with suppress(FileNotFoundError):
+        target.stat()  # it raises for a loop of links, and for a name that is too long
+    with tempfile.TemporaryDirectory(
+        ".part", f".{target.name[:50]}.", target.parent, ignore_cleanup_errors=True
+    ) as folder:
+        yield Path(folder, target.name)
+
+
+def _finish(draft: Path, name: str) -> None:
+    """Do all that can fail for lack of room, and take on the owner and permissions of the file to be replaced."""
+    with open(draft, "rb+") as file:
+        os.fsync(file.fileno())
+    with suppress(OSError):  # there is no earlier file, the file system has no permissions, or we may not give it away
+        earlier = os.stat(name)
+        draft.chmod(earlier.st_mode & 0o777)
+        os.chown(draft, -1, earlier.st_gid)
+        os.chown(draft, earlier.st_uid, -1)
+
+
+def _publish(draft: Path) -> None:
+    os.replace(draft, draft.parent.with_name(draft.name))
 
 
 def require_writable(path: PathLike) -> None:
-    """Fail now, and not after the long work whose result goes there."""
-    with _explained(name := _name(path)):
-        _draft_for(name).close()
+    """Fail before the long work whose result goes to `path`, and not after it."""
+    with _explained(name := _name(path)), _draft_for(name):
+        pass
 
 
 @contextmanager
@@ -94,7 +117,7 @@ def together() -> Iterator[None]:
     if _group.get() is not None:
         yield
         return
-    finished: list[tuple[str, Draft]] = []
+    finished: list[tuple[str, Path]] = []
     with ExitStack() as drafts:
         token = _group.set((drafts, finished))
         try:
@@ -103,22 +126,19 @@ def together() -> Iterator[None]:
             _group.reset(token)
         for name, draft in finished:
             with _explained(name):
-                draft.publish()
+                _publish(draft)
 
 
 @contextmanager
 def staged(path: PathLike) -> Iterator[Path]:
-    """A new file that takes the place of `path` if the block ends well, and vanishes otherwise.
-
-    Open the path that is given, as often as need be, but do not resolve or rename it: the file may have no name yet.
-    """
+    """Where to write a file that takes the place of `path` if the block ends well, and is removed otherwise."""
     name, group = _name(path), _group.get()
     with _explained(name), ExitStack() as alone:
-        draft = (alone if group is None else group[0]).enter_context(closing(_draft_for(name)))
-        yield draft.path
-        draft.finish()
+        draft = (alone if group is None else group[0]).enter_context(_draft_for(name))
+        yield draft
+        _finish(draft, name)
         if group is None:
-            draft.publish()
+            _publish(draft)
         else:
             group[1].append((name, draft))
 

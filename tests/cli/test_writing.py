@@ -3,6 +3,7 @@
 import errno
 import os
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -19,7 +20,6 @@ from torch import nn
 
 import tico
 from tests.zoo import ZOO
-from tico import drafts
 from tico.files import together, writing
 from tico.ir import ops
 from tico.lowering.registry import RULES
@@ -40,7 +40,7 @@ COMMANDS = {
     "script": "emit m.circle -o out --force",
     "reproducer": "repro m.circle -i x.npy -o out --force --device emulator --with-weights",
 }
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's files without a name, and /dev/full")
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
 
 
 @pytest.fixture
@@ -51,13 +51,8 @@ def project(tt_export):
     os.mkdir("out")
 
 
-@pytest.fixture(params=["nameless", "named"])
-def either_draft(request, monkeypatch):
-    if request.param == "named":
-        monkeypatch.setattr(drafts, "_open_nameless", lambda *_: None)
-
-
 def contents(folder):
+    assert not list(Path(folder).glob(".*.part"))
     return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
 
 
@@ -92,7 +87,7 @@ def test_a_full_disk(tt_export, project, name, monkeypatch):
         assert "Cannot write out/" in error and "Make room" in error and contents("out") == earlier
 
 
-def test_a_disk_that_reports_late_replaces_none_of_a_group(tmp_path, monkeypatch, either_draft):
+def test_a_disk_that_reports_late_replaces_none_of_a_group(tmp_path, monkeypatch):
     def full(_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
@@ -106,9 +101,7 @@ def test_a_disk_that_reports_late_replaces_none_of_a_group(tmp_path, monkeypatch
 
 HALFWAY = """
 import sys, time
-from tico import drafts, files
-if sys.argv[1] == "named":
-    drafts._open_nameless = lambda *_: None
+from tico import files
 with files.together(), files.writing("first") as first, files.writing("second") as second:
     first.write(bytes(100_000)), second.write(bytes(100_000))
     print(flush=True)
@@ -116,24 +109,20 @@ with files.together(), files.writing("first") as first, files.writing("second") 
 """
 
 
-@pytest.mark.parametrize(
-    ("kind", "number"),
-    [
-        pytest.param("nameless", signal.SIGKILL, marks=linux_only),
-        *((kind, number) for kind in ("nameless", "named") for number in (signal.SIGTERM, signal.SIGINT)),
-    ],
-)
-def test_a_signal_in_mid_write(tmp_path, kind, number):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_a_signal_in_mid_write(tmp_path, number):
     write(tmp_path / "first", b"earlier")
     listening = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"  # a background job is not
-    command = [sys.executable, "-c", listening + HALFWAY, kind]
+    command = [sys.executable, "-c", listening + HALFWAY]
     with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as child:
         child.stdout.readline()
         child.send_signal(number)
+    for part in tmp_path.glob(".*.part") if number != signal.SIGINT else ():  # a kill runs no cleanup
+        shutil.rmtree(part)
     assert child.returncode == -number and contents(tmp_path) == {"first": b"earlier"}
 
 
-def test_ctrl_c_in_an_export(tt_export, project, monkeypatch, either_draft):
+def test_ctrl_c_in_an_export(tt_export, project, monkeypatch):
     def interrupted(model, file, **_):
         file.write(bytes(100_000))
         raise KeyboardInterrupt
@@ -156,7 +145,7 @@ def without_privileges():
 
 
 @pytest.mark.parametrize(("folder_mode", "file_mode"), [(0o555, 0o666), (0o777, 0o444)])
-def test_a_read_only_folder_or_file(folder_mode, file_mode, either_draft):
+def test_a_read_only_folder_or_file(folder_mode, file_mode):
     with tempfile.TemporaryDirectory() as folder:  # others cannot enter pytest's
         write(path := Path(folder, "m.circle"), b"earlier")
         path.chmod(file_mode)
@@ -166,7 +155,7 @@ def test_a_read_only_folder_or_file(folder_mode, file_mode, either_draft):
         assert contents(folder) == {"m.circle": b"earlier"}
 
 
-def test_two_writers_to_one_path_leave_the_whole_of_one(tmp_path, either_draft):
+def test_two_writers_to_one_path_leave_the_whole_of_one(tmp_path):
     both = threading.Barrier(2)
 
     def export(letter):
@@ -212,7 +201,7 @@ def test_the_files_of_a_hugging_face_folder_are_inputs(tt_export):
     assert "would be lost" in error
 
 
-def test_a_model_outlives_the_file_that_it_maps(tmp_path, either_draft):
+def test_a_model_outlives_the_file_that_it_maps(tmp_path):
     first, second, x = nn.Linear(64, 64).eval(), nn.Linear(64, 64).eval(), torch.randn(64)
     tico.convert(first, (x,)).save(path := tmp_path / "m.circle")
     mapped, earlier = tico.CircleModel.load(path), contents(tmp_path)
@@ -242,7 +231,7 @@ def test_a_bad_output_is_refused_before_the_model_is_loaded(tt_export, output, c
     assert sorted(os.listdir()) == ["loop", "model.py"]
 
 
-def test_permissions_stay_and_a_link_is_written_through(tmp_path, either_draft):
+def test_permissions_stay_and_a_link_is_written_through(tmp_path):
     target, link, plain = tmp_path / ("é" * 120), tmp_path / "link", tmp_path / "plain"
     link.symlink_to(target.name)
     write(link, b"earlier")

@@ -17,7 +17,7 @@ SHAPE = (96, 64)
 def everything_is_large(monkeypatch):
     monkeypatch.setattr("tico.ir.spool._MEMORY_BYTES", 0)
     monkeypatch.setattr("tico.ir.spool._FILE_BYTES", 60_000)
-    for module in ("tico.ir.data", "tico.export.mapped", "tico.rewrites.constants.storing"):
+    for module in ("tico.ir.data", "tico.rewrites.constants.storing"):
         monkeypatch.setattr(f"{module}.CHUNK_BYTES", 5000)
 
 

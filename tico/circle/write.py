@@ -2,13 +2,12 @@
 
 from collections.abc import Hashable
 from dataclasses import astuple, replace
-from typing import Any, BinaryIO, cast
+from typing import Any, BinaryIO
 
 from tico.circle.container import CIRCLE, TFLITE, Buffers, write_container
 from tico.circle.halves import half_edges, widened
 from tico.circle.notes import to_json, tree_to_json
 from tico.circle.subgraph import Subgraph
-from tico.circle.write_behind import WriteBehind
 from tico.ir import Data, Entry, Model, Source
 from tico.ir.garbage import few_collections
 from tico.ir.spellings import Speller
@@ -75,4 +74,4 @@ def write_model(model: Model, file: BinaryIO, *, tflite: bool = False) -> None:
         "assets": stored(model.assets),
         "settings": model.settings,
     }
-    write_container(cast(BinaryIO, WriteBehind(file)), flat, buffers, notes, TFLITE if tflite else CIRCLE)
+    write_container(file, flat, buffers, notes, TFLITE if tflite else CIRCLE)

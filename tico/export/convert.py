@@ -14,8 +14,9 @@ from tico.circle_model import CircleModel
 from tico.errors import InputError
 from tico.export.capture import capture, load_pt2
 from tico.export.decompose import decomposed
-from tico.export.importer import Weights, import_program
+from tico.export.importer import import_program
 from tico.export.size_one import branches_at_one, refuse_wrong_ones
+from tico.export.snapshots import Snapshots
 from tico.files import PathLike
 from tico.ir import Model, check_graph
 from tico.ir.garbage import few_collections
@@ -108,13 +109,13 @@ def to_model(
     disable: Collection[str] = (),
     trace_passes: bool = False,
     positional: Sequence[str] = (),
-    weights: Weights | None = None,
+    snapshots: Snapshots | None = None,
 ) -> Model:
     """`program` is decomposed, and is changed. `positional` names the parameters of `forward` that need no keyword."""
     disable = [disable] if isinstance(disable, str) else disable
     chosen = _chosen_passes(passes, disable)
     run_passes(program, chosen, (lambda text: print(text, file=sys.stderr)) if trace_passes else None)
-    entry, state = import_program(program, weights or Weights(), positional)
+    entry, state = import_program(program, snapshots or Snapshots(), positional)
     simplify(entry.graph, disable)
     check_graph(entry.graph)
     return Model({DEFAULT_ENTRY: entry}, state, passes=chosen)

@@ -2,8 +2,7 @@
 
 import operator
 from collections import Counter
-from collections.abc import Hashable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,9 +12,9 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from tico.errors import ExportError
 from tico.export.conditions import conditions_of
-from tico.export.mapped import MappedFiles
-from tico.export.registry import CONVERTERS, Converting, Unsupported, require
+from tico.export.registry import CONVERTERS, Converting, Unsupported, dtype_of, require
 from tico.export.signature import constant, parameters_of, tensor_names, to_tree
+from tico.export.snapshots import Snapshots
 from tico.export.sources import source_of
 from tico.export.symbols import DATA_DEPENDENT, Symbols
 from tico.ir import (
@@ -28,7 +27,6 @@ from tico.ir import (
     Origin,
     Source,
     Sym,
-    TensorData,
     Tree,
     Type,
     Value,
@@ -36,7 +34,6 @@ from tico.ir import (
 from tico.ir.data import storage_key
 from tico.ir.ops.declare import same_shape
 from tico.ir.rewrite import set_origin
-from tico.ir.spool import Spool
 from tico.passes._editing import stored_tensor
 
 _REFUSALS = (Unsupported, DynamicDimension, GraphError)
@@ -51,43 +48,9 @@ class _FollowsRefusal(Exception):
     pass
 
 
-def dtype_of(dtype: torch.dtype) -> DType:
-    try:
-        return DType.from_torch(dtype)
-    except ValueError:
-        raise Unsupported(f"Circle has no arithmetic in {dtype}") from None
-
-
-class Weights:
-    """Snapshots of a module's tensors, so that training on does not change an exported model. Tied ones share one."""
-
-    def __init__(self) -> None:
-        self._taken: dict[Hashable, tuple[Tensor, Data]] = {}
-        self._spool, self._files = Spool(), MappedFiles()
-
-    def snapshot(self, tensor: Tensor) -> Data:
-        require(
-            not tensor.is_meta and tensor.layout is torch.strided, "it holds no dense values; load the weights first"
-        )
-        dtype_of(tensor.dtype)
-        key = (storage_key(tensor), tensor.shape)
-        if key not in self._taken:
-            self._taken[key] = tensor, TensorData(self._copy(tensor.detach()))
-        return self._taken[key][1]
-
-    def _copy(self, tensor: Tensor) -> Tensor:
-        # `.numpy()` pins a storage's size. Such an array writes unseen, and would dangle once the module has its copy.
-        if tensor.is_cpu and tensor.untyped_storage().resizable():
-            with suppress(RuntimeError, AttributeError):  # memory that torch did not allocate, as from safetensors
-                return torch._lazy_clone(tensor)  # copies only if one of the two is written to
-        if (twin := self._files.mapped_again(tensor)) is not None:
-            return twin
-        return self._spool.store(lambda: self._files.chunks(tensor), tensor.shape, tensor.dtype)
-
-
 class _Importer:
-    def __init__(self, program: ExportedProgram, weights: Weights) -> None:
-        self.program, self.weights = program, weights
+    def __init__(self, program: ExportedProgram, snapshots: Snapshots) -> None:
+        self.program, self.snapshots = program, snapshots
         self.g = Converting()
         self.symbols = Symbols(program)
         self.values: dict[fx.Node, Any] = {}
@@ -122,7 +85,7 @@ class _Importer:
 
     def stored(self, name: str) -> Value:
         tensor = stored_tensor(self.program, name)
-        data = self.weights.snapshot(tensor)
+        data = self.snapshots.of(tensor)
         if name not in self.changed:
             is_shared = storage_key(tensor)[0] in self.changed_memory
             require(not is_shared, "it shares memory with a buffer that forward() changes")
@@ -277,9 +240,9 @@ def _listing(refusals: list[tuple[Source, str]]) -> str:
 
 
 def import_program(
-    program: ExportedProgram, weights: Weights, positional: Sequence[str] = ()
+    program: ExportedProgram, snapshots: Snapshots, positional: Sequence[str] = ()
 ) -> tuple[Entry, dict[str, Data]]:
     """The entry point, and the first value of each state. Raises one ExportError that lists every refusal."""
-    importer = _Importer(program, weights)
+    importer = _Importer(program, snapshots)
     importer.convert_nodes()
     return importer.entry(positional), importer.initial

@@ -16,8 +16,8 @@ from tico.errors import ExportError, InputError
 from tico.export.capture import capture
 from tico.export.convert import Passes, to_model
 from tico.export.decompose import decomposed
-from tico.export.importer import Weights
 from tico.export.size_one import branches_at_one, refuse_wrong_ones
+from tico.export.snapshots import Snapshots
 from tico.ir import Model
 from tico.ir.data import storage_key
 from tico.ir.garbage import few_collections
@@ -62,10 +62,10 @@ def convert_methods(
         for spec in program.graph_signature.output_specs
         if spec.target and spec.kind is not OutputKind.USER_INPUT_MUTATION
     }
-    model, weights = Model({}), Weights()
+    model, snapshots = Model({}), Snapshots()
     for name, program in programs.items():
         _keep_as_state(program, changed)
-        part = to_model(program, passes, disable, trace_passes, positional[name], weights)
+        part = to_model(program, passes, disable, trace_passes, positional[name], snapshots)
         model.entries[name], model.passes = part.main, part.passes
         model.state |= part.state
         if branches[name]:

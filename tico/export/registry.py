@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from tico.errors import ExportError
-from tico.ir import Builder, Type
+from tico.ir import Builder, DType, Type
 
 aten = torch.ops.aten
 
@@ -26,6 +26,13 @@ class Unsupported(ExportError):
 def require(condition: object, reason: str) -> None:
     if not condition:
         raise Unsupported(reason)
+
+
+def dtype_of(dtype: torch.dtype) -> DType:
+    try:
+        return DType.from_torch(dtype)
+    except ValueError:
+        raise Unsupported(f"Circle has no arithmetic in {dtype}") from None
 
 
 class Converting(Builder):
