@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from tico.arguments import as_tuple
 from tico.circle.contents import Contents
 from tico.circle.decode import DECODERS
 from tico.circle.flat import Table
@@ -128,7 +129,7 @@ class OperatorReader:
             made = DECODERS[builtin](g, *operands, **get_options(self.contents.flat, operator, builtin))
         except _MISFITS as error:
             raise GraphError(f"{builtin} has operands or options that it does not take ({error})") from error
-        values: Any = (made,) if isinstance(made, Value) else made
+        values = as_tuple(made)
         if len(values) != len(results):
             raise GraphError(f"{builtin} has {len(values)} results, and the file says {len(results)}")
         for index, value, declared in zip(results, values, g.declared):

@@ -10,6 +10,7 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
+from tico.arguments import as_tuple
 from tico.errors import ExportError
 from tico.export.conditions import conditions_of
 from tico.export.registry import CONVERTERS, Converting, Unsupported, dtype_of, require
@@ -126,7 +127,7 @@ class _Importer:
                 args.append(self.argument(item))
         several = isinstance(fake, list | tuple)
         self.g.call, self.g.source = node, source_of(node)
-        self.g.results = [self.type_of(x) if isinstance(x, Tensor) else None for x in (fake if several else [fake])]
+        self.g.results = [self.type_of(x) if isinstance(x, Tensor) else None for x in as_tuple(fake)]
         made = CONVERTERS[target](self.g, *args, **kwargs)
         for place, (value, expected) in enumerate(zip(made if several else [made], self.g.results, strict=True)):
             if expected is not None and (not several or self.g.wanted(place)):

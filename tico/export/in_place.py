@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from tico.arguments import as_tuple
 from tico.export.registry import aten
 from tico.passes._editing import arguments
 
@@ -73,8 +74,7 @@ class Aliases:
         self._really: dict[Hashable, Hashable] = {}
 
     def _storages(self, node: fx.Node) -> set[Hashable]:
-        fake = node.meta.get("val")
-        parts = fake if isinstance(fake, list | tuple) else [fake]
+        parts = as_tuple(node.meta.get("val"))
         seeming = (part.untyped_storage()._cdata for part in parts if isinstance(part, Tensor))
         return {self._really.get(storage, storage) for storage in seeming}
 

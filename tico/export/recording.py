@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tico.arguments import as_tuple
 from tico.export.in_place import Doubtful
 
 _ANSWERS = (bool, int, torch.dtype, torch.device, torch.layout)
@@ -52,8 +53,10 @@ def record(function: Callable[..., Any], call: fx.Node) -> fx.Graph:
         fakes[operand] = operand.meta["val"].detach()
         recorder.note(recorder.graph.placeholder("operand"), fakes[operand])
     args, kwargs = fx.map_arg((call.args, call.kwargs), fakes.__getitem__)
-    results = call.meta["val"]
-    mode = (results[0] if isinstance(results, list | tuple) else results).fake_mode
+    results = [fake for fake in as_tuple(call.meta.get("val")) if isinstance(fake, Tensor)]
+    if not results:
+        raise Doubtful(f"{call} returns no tensor")
+    mode = results[0].fake_mode  # type: ignore[attr-defined]
     unrecorded = mode.shape_env.ignore_fresh_unbacked_symbols if mode.shape_env else nullcontext
     # Without autograd a composite operator arrives whole, and so can meet its own converter.
     with torch.inference_mode(), mode, unrecorded(), recorder:

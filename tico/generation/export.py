@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from tico.arguments import as_tuple
 from tico.circle_model import CircleModel, open_model
 from tico.errors import InputError
 from tico.export.methods import convert_methods
@@ -99,7 +100,7 @@ def _settings(model: Any, tokenizer: Any, cache_size: int) -> Settings:
     template = tokenizer.chat_template
     return Settings(
         cache_size=cache_size,
-        stop_tokens=[] if ends is None else [ends] if isinstance(ends, int) else list(ends),
+        stop_tokens=[] if ends is None else list(as_tuple(ends)),
         chat_template=template.get("default") if isinstance(template, dict) else template,
         special_tokens={name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)},
     )

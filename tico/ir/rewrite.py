@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
+from tico.arguments import as_tuple
 from tico.ir import ops
 from tico.ir.builder import Builder, inverse
 from tico.ir.graph import Graph, GraphError, Node, Op, Origin, Source, Value, replace_uses
@@ -76,7 +77,7 @@ def _try(rule: Rewrite, node: Node, g: Rewriter) -> list[Node] | None:
         if result is not None and not gate.get()(rule, node):
             result = None
         if result is not None:
-            replace(node, [result] if isinstance(result, Value) else result)
+            replace(node, as_tuple(result))
     except GraphError as error:
         raise GraphError(f"The rewrite {rule.name} went wrong: {error}") from error
     for made in reversed(g.nodes):

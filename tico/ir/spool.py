@@ -1,8 +1,11 @@
-"""A place outside memory for the copies of weights that an export has to make."""
+"""Spools: temporary files for the copies of weights that an export has to make, so that they stay out of memory.
+
+A spool keeps its first 16 MiB in memory and the rest in unnamed files in `TMPDIR`, or in memory if that has no room.
+Tensors map those files, and whoever has read one calls `release_pages`.
+"""
 
 from __future__ import annotations
 
-import ctypes
 import math
 import mmap
 import tempfile
@@ -10,6 +13,8 @@ import weakref
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import IO, TYPE_CHECKING
+
+from tico.support.heap import trim_heap
 
 if TYPE_CHECKING:
     import torch
@@ -26,35 +31,21 @@ _ALIGNMENT = 64
 _mappings: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
 
-def releasable(mapping: mmap.mmap) -> mmap.mmap:
-    """Let `release_pages` have a mapping that nothing writes to."""
-    _mappings.add(mapping)
-    return mapping
-
-
 def release_pages() -> None:
-    """Take out of this process's memory what has been read through such mappings. Their files still have it."""
+    """Drop the spools' pages from this process's memory. They are read from the files again when needed."""
     for mapping in list(_mappings) if hasattr(mmap, "MADV_DONTNEED") else ():
         with suppress(OSError):  # locked pages stay
             mapping.madvise(mmap.MADV_DONTNEED)
 
 
-def _trim_heap() -> None:
-    """glibc keeps the holes that freed tensors leave, and seldom fills them again. They would add up to the weights."""
-    with suppress(AttributeError, OSError, TypeError):
-        ctypes.CDLL(None).malloc_trim(0)
-
-
 class Spool:
-    """Keeps the first few megabytes in memory, and maps the rest from temporary files that have no name."""
-
     def __init__(self) -> None:
         self._in_memory = 0
         self._current: tuple[IO[bytes], mmap.mmap] | None = None
         self._end = self._since_trim = 0
 
     def store(self, chunks: Callable[[], Chunks], shape: Iterable[int], dtype: torch.dtype) -> torch.Tensor:
-        """A contiguous tensor of these bytes. They are asked for again if the temporary folder has no room."""
+        """A contiguous tensor of these bytes. `chunks` is called a second time if the temporary folder is full."""
         import torch
 
         shape = tuple(shape)
@@ -74,9 +65,10 @@ class Spool:
             file: IO[bytes] = tempfile.TemporaryFile(buffering=0, prefix="tt-export-")  # noqa: SIM115 (closed with the spool)
             weakref.finalize(self, file.close)
             file.truncate(max(size, _FILE_BYTES))
-            self._current, self._end = (file, releasable(mmap.mmap(file.fileno(), 0))), 0
+            self._current, self._end = (file, mmap.mmap(file.fileno(), 0)), 0
+            _mappings.add(self._current[1])
         (file, mapping), start = self._current, self._end
-        # Written and not stored through the mapping, where a full disk would be a crash.
+        # A full disk makes write() raise, whereas storing through the mapping would crash the process.
         file.seek(start)
         for chunk in chunks:
             rest = memoryview(chunk)
@@ -86,5 +78,5 @@ class Spool:
         self._since_trim += size
         if self._since_trim > _MEMORY_BYTES:
             self._since_trim = 0
-            _trim_heap()
+            trim_heap()
         return memoryview(mapping)[start : start + size]

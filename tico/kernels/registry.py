@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from tico.arguments import as_tuple
 from tico.errors import InputError
 from tico.ir import Node, Op, ops
 
@@ -51,4 +52,4 @@ def run_node(node: Node, operands: Sequence[Tensor]) -> tuple[Tensor, ...]:
             result = bind(node)(*operands)
     except KERNEL_ERRORS as error:
         raise failure(node, error) from error
-    return (result,) if isinstance(result, Tensor) else tuple(result)
+    return as_tuple(result)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
-import sys
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,17 +14,12 @@ from tico.lowering.program import Call, State, Weight
 from tico.lowering.shards import each, on_chip
 from tico.runtime.device import Device, Handle
 from tico.runtime.transfers import to_device
+from tico.support.heap import trim_heap
 
 Watcher = Callable[[Call, Callable[[Any], Any], Callable[[], None]], None]
 """Gets each call, a function that copies a live tensor to the host, and a function that makes the call."""
 
 _TRIM_BYTES = 8 << 20
-
-
-def _trim_heap() -> None:
-    """glibc would keep the freed copies of weight after weight, in holes between what lasts."""
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
-        libc.malloc_trim(0)
 
 
 @dataclass
@@ -69,7 +62,7 @@ class Store:
         self._untrimmed += spec.nbytes
         if self._untrimmed > _TRIM_BYTES:
             self._untrimmed = 0
-            _trim_heap()
+            trim_heap()
         return tensor
 
     def state(self, state: State) -> Handle:

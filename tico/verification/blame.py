@@ -9,7 +9,8 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 
 from tico.export.decompose import decomposed, decomposition_table
-from tico.export.importer import Weights, import_program
+from tico.export.importer import import_program
+from tico.export.snapshots import Snapshots
 from tico.export.sources import operator_name, source_of
 from tico.ir import Data, Model, Node, Rewrite, Source
 from tico.ir.model import DEFAULT_ENTRY
@@ -187,7 +188,7 @@ class Export:
             return self._blame_capture()
         if found := self._blame_passes(place):
             return found
-        entry, state = import_program(self.program, Weights())
+        entry, state = import_program(self.program, Snapshots())
         plain = Model({DEFAULT_ENTRY: entry}, state)
 
         def simplified() -> Model:

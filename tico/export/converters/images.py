@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from tico.arguments import as_tuple
 from tico.ir import Builder, Dim, Value
 from tico.ir.dims import maximum
 
@@ -12,7 +13,7 @@ Pairs = Sequence[tuple[Dim, Dim]]
 
 def per_axis(numbers: Sequence[int] | int, count: int) -> tuple[int, ...]:
     """PyTorch lets one number stand for all spatial axes."""
-    given = (numbers,) if isinstance(numbers, int) else tuple(numbers)
+    given = as_tuple(numbers)
     return given * count if len(given) == 1 else given
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from tico.arguments import as_tuple
 from tico.export.registry import Converting, aten, converts, require
 from tico.ir import Value, ops
 from tico.ir.dims import is_static
@@ -97,7 +98,7 @@ def recurrent(
     require(not (train and dropout and layers > 1), "it draws random numbers; call .eval() to switch dropout off")
     x = g.move_axis(x, int(batch_first), 0)
     require(is_static(x.shape[0]), "it is unrolled, so the length of the sequence must be fixed")
-    starts, directions = initial if isinstance(initial, list) else [initial], 1 + bidirectional
+    starts, directions = as_tuple(initial), 1 + bidirectional
     each = len(parameters) // (layers * directions)
     finals = []
     for layer in range(layers):

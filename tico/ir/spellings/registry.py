@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import TypeVar
 
+from tico.arguments import as_tuple
 from tico.ir.builder import Builder
 from tico.ir.graph import Graph, GraphError, Node, Op, Value
 from tico.ir.rewrite import Replacement, Rewrite, rewrite
@@ -41,7 +42,7 @@ def spell(g: Builder, node: Node, table: Table = _SPELLINGS) -> Sequence[Value] 
     inner.nodes, inner.spelled = g.nodes, node
     for spelling in table.get(node.op, ()):
         if (result := spelling(inner, *node.inputs, **node.attrs)) is not None:
-            return [result] if isinstance(result, Value) else result
+            return as_tuple(result)
     if node.op.composite:
         raise GraphError(f"{node.op} has no spelling")
     return None

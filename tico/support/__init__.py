@@ -1,0 +1,1 @@
+"""What any program needs and no stage owns: files, the terminal, arguments and memory."""
