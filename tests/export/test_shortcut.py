@@ -177,3 +177,13 @@ def test_a_users_pass_gets_a_valid_functional_program(second_traces):
 
     torch.testing.assert_close([tico.convert(module, (x,), passes=[Looks])(x), seen[0]], [module(x)] * 2)
     assert not second_traces
+
+
+def test_a_private_part_of_torch_that_has_moved_is_reported(second_traces, monkeypatch):
+    def moved(_):
+        raise AttributeError("no attribute '_graph_module'")
+
+    monkeypatch.setattr("tico.export.decompose.shortcut", moved)
+    with pytest.warns(tico.TicoWarning, match="trace the model twice.*_graph_module"):
+        assert_exports(Function(residual), torch.randn(3, 4))
+    assert second_traces

@@ -1,5 +1,6 @@
 """Bringing a program down to operators that have converters, with every change in place made explicit."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -11,9 +12,10 @@ from torch.export import ExportedProgram
 
 import tico.export.converters
 import tico.export.decompositions  # noqa: F401 (they register themselves)
+from tico.errors import TicoWarning
 from tico.export.capture import explain, quiet_torch
 from tico.export.conditions import restore_guards
-from tico.export.in_place import is_idle_dropout
+from tico.export.in_place import Doubtful, is_idle_dropout
 from tico.export.registry import CONVERTERS, DECOMPOSITIONS, aten
 from tico.export.shortcut import is_ready, shortcut
 from tico.passes._editing import writes_in_place
@@ -84,7 +86,11 @@ def _without_second_trace(program: ExportedProgram) -> ExportedProgram | None:
     try:
         with quiet_torch():
             return shortcut(program)
-    except Exception:  # a doubt, a private part of torch that has moved, or a fault that the second trace will name
+    except Doubtful:
+        return None
+    except (AttributeError, LookupError, TypeError) as error:  # it relies on private parts of torch, which may move
+        message = f"The export takes longer, since torch {torch.__version__} has to trace the model twice: {error!r}."
+        warnings.warn(f"{message} The result is still right. Please report this.", TicoWarning, stacklevel=4)
         return None
 
 

@@ -53,6 +53,8 @@ def is_idle_dropout(node: fx.Node) -> bool:
 def _may_overlap(fake: Any) -> bool:
     """Whether two elements may be one in memory, as after `expand` or `unfold`."""
     sizes, strides = ([n if isinstance(n, int) else n.node.hint for n in row] for row in (fake.shape, fake.stride()))
+    if None in (*sizes, *strides):  # a size depends on the values in a tensor
+        return True
     reach = 0
     for stride, size in sorted(zip(strides, sizes)):
         if size > 1 and stride <= reach:

@@ -48,7 +48,7 @@ def record(function: Callable[..., Any], call: fx.Node) -> fx.Graph:
     """What `function` does with the arguments of `call`. The placeholders stand for `call.all_input_nodes`."""
     recorder, fakes = _Recorder(), {}
     for operand in call.all_input_nodes:
-        if not isinstance(operand.meta["val"], Tensor):
+        if not isinstance(operand.meta.get("val"), Tensor):
             raise Doubtful(f"{call} takes a dynamic size")
         fakes[operand] = operand.meta["val"].detach()
         recorder.note(recorder.graph.placeholder("operand"), fakes[operand])
@@ -60,7 +60,10 @@ def record(function: Callable[..., Any], call: fx.Node) -> fx.Graph:
     unrecorded = mode.shape_env.ignore_fresh_unbacked_symbols if mode.shape_env else nullcontext
     # Without autograd a composite operator arrives whole, and so can meet its own converter.
     with torch.inference_mode(), mode, unrecorded(), recorder:
-        result = function(*args, **kwargs)
+        try:
+            result = function(*args, **kwargs)
+        except Exception as error:  # a user's code may raise anything; the second trace reports it with its line
+            raise Doubtful(f"the decomposition of {call.target} raised {error!r}") from error
     if result is NotImplemented:
         raise Doubtful(f"{call.target} has no decomposition")
     recorder.graph.output(fx.node.map_aggregate(result, recorder.argument))

@@ -54,7 +54,7 @@ def _described(item: Any, *, strides: bool = True) -> str:
     """Equal for tensors that no operator tells apart but by their values. As text, so that no size is guarded."""
 
     def one(part: Any) -> Any:
-        fake = part.meta["val"] if isinstance(part, fx.Node) else part
+        fake = part.meta.get("val") if isinstance(part, fx.Node) else part
         if not isinstance(fake, Tensor):
             return fake
         return fake.dtype, fake.shape, fake.device, strides and (fake.stride(), fake.storage_offset())
