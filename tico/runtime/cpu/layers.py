@@ -32,7 +32,6 @@ _MOST_ROWS_WITH_AVX2 = 96
 """With more, on one thread, MKL is up to a tenth faster, unless the layer widens its rows."""
 _LEAST_PRODUCTS_A_COPY = 512
 _LARGEST_SMALL_IMAGE = 20480
-_MOST_TRANSPOSED_BYTES = 1 << 19
 
 
 def _typed(*inputs: Value, result: Type, **attrs: Any) -> Type:
@@ -233,9 +232,7 @@ def bind_linear(node: Node, context: Context, aliases: Aliases) -> Call:
         if (matrix := one_row.lengthwise(weight)).is_contiguous():
             by_row = one_row.kernel(matrix, bias, x.static_shape[-1], node.output.static_shape)
             return Call(node, lambda x, held=held: by_row(x), [x])
-    # For a few rows, MKL on AMD is twice as fast with the weight in columns.
-    by_columns = x.numel != x.shape[-1] and stored.nbytes <= _MOST_TRANSPOSED_BYTES and onednn.multiplies_faster()
-    weight, held = _weight(node, context, "columns", (lambda w: dense_copy(w.t()).t()) if by_columns else None)
+    weight, held = _weight(node, context, None, None)
     if x.rank != 2:
         return Call(node, lambda x, held=held: F.linear(x, weight, bias), [x])
     product, columns = torch.mm if bias is None else partial(torch.addmm, bias), weight.t()
