@@ -14,23 +14,6 @@ Formula = Callable[..., Value]
 _HUGE = 1e9
 """From here on, x * x + 1 is x * x even in float64."""
 
-_BUILTINS = {
-    "neg": ops.NEG,
-    "exp": ops.EXP,
-    "expm1": ops.EXPM1,
-    "log": ops.LOG,
-    "log1p": ops.LOG1P,
-    "sqrt": ops.SQRT,
-    "rsqrt": ops.RSQRT,
-    "sin": ops.SIN,
-    "cos": ops.COS,
-    "tanh": ops.TANH,
-    "erf": ops.ERF,
-    "sigmoid": ops.LOGISTIC,
-    "silu": ops.SILU,
-    "hardswish": ops.HARD_SWISH,
-    "hardsigmoid": ops.HARD_SIGMOID,
-}
 _ROUNDINGS = {"floor": ops.FLOOR, "ceil": ops.CEIL, "round": ops.ROUND, "trunc": ops.TRUNC}
 
 
@@ -46,7 +29,11 @@ def _by_sign(op: Op) -> Formula:
     return lambda g, x: g.cast(g.op(op, as_numbers(g, x)), x.dtype)
 
 
-for _table, _make in ((_BUILTINS, _builtin), (_ROUNDINGS, _rounding), ({"abs": ops.ABS, "sign": ops.SIGN}, _by_sign)):
+for _table, _make in (
+    (ops.ATEN_FUNCTIONS, _builtin),
+    (_ROUNDINGS, _rounding),
+    ({"abs": ops.ABS, "sign": ops.SIGN}, _by_sign),
+):
     for _name, _op in _table.items():
         converts(*overloads(_name))(_make(_op))
 
