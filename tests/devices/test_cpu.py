@@ -172,25 +172,6 @@ def test_a_residual_is_overwritten_only_when_nothing_reads_it():
     assert (ran[CONVOLUTION], ran[CONVOLUTION + "_"]) == (6, 1)
 
 
-@needs_onednn
-def test_long_attention_with_hidden_rows():
-    module = Function(lambda q, k, v, mask: F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True))
-    q, k, v, mask = (
-        torch.randn(1, 4, 600, 8),
-        torch.randn(1, 2, 900, 8),
-        torch.randn(1, 2, 900, 8),
-        torch.randn(600, 900),
-    )
-    session = opened(module, q, k, v, mask)
-    mask[:, 800:] = -math.inf
-    ran = assert_like(module, session, q, k, v, mask)
-    assert ran[LINEAR] and not ran["aten::scaled_dot_product_attention"]
-    mask[3] = -math.inf
-    assert_like(module, session, q, k, v, mask)
-    v[0, 0, 850, 0] = math.nan
-    assert_like(module, session, q, k, v, mask)
-
-
 def test_a_strided_convolution_that_is_one_pixel_wide():
     module, x = nn.Conv2d(1, 16, 5, stride=(1, 2), padding=1), torch.randn(2, 1, 7, 3)
     assert_like(module, opened(module, x), x)

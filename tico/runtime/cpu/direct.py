@@ -11,7 +11,6 @@ from tico.ir import DType, Node, Op, ops
 from tico.kernels import bind
 from tico.kernels.registry import activated
 from tico.runtime.cpu.aliases import Aliases
-from tico.runtime.cpu.attention import attention_kernel
 from tico.runtime.cpu.binding import Call, Context
 
 Kernel = Callable[..., Any]
@@ -108,7 +107,6 @@ _KERNELS: dict[Op, Callable[[Node], Kernel]] = {
     ops.GATHER: _gather,
     ops.LAYER_NORM: _layer_norm,
     ops.RMS_NORM: _rms_norm,
-    ops.ATTENTION: attention_kernel,
 }
 
 
