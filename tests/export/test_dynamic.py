@@ -14,7 +14,7 @@ from tests.litert import run_on_litert
 from tests.support import ROOT, Function
 from tests.zoo import ZOO
 from tico.circle_model import open_model
-from tico.export.registry import DECOMPOSITIONS
+from tico.export.registry import ATEN_DECOMPOSITIONS
 from tico.loading.dynamic import make_dynamic
 from tico.loading.subject import Subject, load_subject
 
@@ -202,7 +202,7 @@ def test_a_decomposition_that_branches_at_one_refuses_it(monkeypatch):
     function = BRANCHES["one size"][0]
     operator = torch.library.custom_op("dynamic::branch", function, mutates_args=(), schema="(Tensor x) -> Tensor")
     operator.register_fake(torch.empty_like)
-    monkeypatch.setitem(DECOMPOSITIONS, torch.ops.dynamic.branch.default, function)
+    monkeypatch.setitem(ATEN_DECOMPOSITIONS, torch.ops.dynamic.branch.default, function)
     with pytest.warns(tico.TicoWarning, match="another path"):
         model = tico.convert(Function(operator), (X,), dynamic_shapes=(({0: Dim.DYNAMIC},),))
     with pytest.raises(tico.InputError, match="Use such sizes"):

@@ -56,7 +56,7 @@ def test_random_graphs_with_and_without_each_pass_and_rewrite(tmp_path):
         note(repr(module))
         x = module.input
         expected = module(x)
-        program = decomposed(capture(module, (x,), None)[0], ours=True)
+        program = decomposed(capture(module, (x,), None)[0], just_captured=True)
         whole = to_model(after_passes := copied(program))
         assert_matches(whole, x, expected, "with all")
         assert_matches(to_model(program, disable=NAMES), x, expected, "with none")

@@ -12,7 +12,7 @@ import tico.export.converters
 import tico.lowering.rules
 from tests.support import Function
 from tico import rewrites
-from tico.export.registry import CONVERTERS, DECOMPOSITIONS, aten
+from tico.export.registry import ATEN_DECOMPOSITIONS, CONVERTERS, aten
 from tico.ir import Rewrite, ops
 from tico.ir.spellings.registry import _IN_FILES
 from tico.lowering import fusion
@@ -204,7 +204,7 @@ def test_a_wrong_spelling(net, monkeypatch):
 
 def test_a_wrong_decomposition(net, monkeypatch):
     monkeypatch.delitem(CONVERTERS, aten.tanh.default)
-    monkeypatch.setitem(DECOMPOSITIONS, aten.tanh.default, lambda x: torch.sigmoid(x) * 2 - 1)
+    monkeypatch.setitem(ATEN_DECOMPOSITIONS, aten.tanh.default, lambda x: torch.sigmoid(x) * 2 - 1)
     module, args = net
     traced(tico.verify(module, tico.convert(module, args), args), "torch.tanh", "decomposition")
 

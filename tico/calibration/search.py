@@ -32,7 +32,7 @@ MIN_PCC = 0.99
 _BITS = {"bf16": 16, "bfp8": 8.5, "bfp4": 4.5}
 _MOST_GRADIENTS = 4
 _SHARE = 0.25
-"""Of the error that the bound allows beyond bf16's own, what calibration may use. The rest is for unseen inputs."""
+"""Calibration may use this share of the error that the bound allows beyond bf16's. The rest is for unseen inputs."""
 _MEASURE_ONLY = Tolerance(max_error=math.inf, rel_l2=math.inf, min_pcc=-1.0)
 
 
@@ -44,9 +44,9 @@ class BoundMissed(InputError):
 class Choice:
     formats: dict[str, str]
     pcc: float
-    """The worst over the calibration inputs and the outputs, on the emulator."""
+    """The worst PCC over the calibration inputs and the outputs, on the emulator."""
     size: float
-    """Of the weights, as a share of their size in bf16."""
+    """The weights' size, as a share of their size in bf16."""
 
 
 def choose_precision(model: CircleModel, calibration: Iterable[Any], min_pcc: float = MIN_PCC) -> dict[str, str]:
@@ -151,6 +151,6 @@ class _Trial:
 
 
 def _loss(actual: Tensor, expected: Tensor) -> float:
-    """1 - PCC, which is blind to scale and offset; so at least what noise of the same relative error would cost."""
+    """1 - PCC. PCC ignores scale and offset, so the loss is at least that of noise with the same relative error."""
     found = compare("", actual, expected, _MEASURE_ONLY)
     return max(1 - found.pcc, found.rel_l2**2 / 2) if found.passed else math.inf

@@ -76,7 +76,7 @@ def _is_matrix(weight: Value) -> bool:
 
 
 def _identity(product: Node) -> Hashable:
-    """The same for a layer that runs several times, and in the graphs of other sizes."""
+    """A key for a layer that is equal wherever it runs, in the graphs of other sizes too."""
     data = product.inputs[1].data
     assert data is not None
     return product.source.module, data.key, data.shape
@@ -127,7 +127,7 @@ def _projection(outputs: Iterable[Tensor], seed: int) -> Tensor:
 
 
 def _in_rows(node: Node, weight: Tensor) -> Tensor:
-    """With the output channels last, as on the device, where neighbours along them share an exponent."""
+    """The weight with its output channels last, as on the device, where neighbours along them share an exponent."""
     if node.op is ops.BATCH_MATMUL:
         axis = -2 if node.attrs["adjoint_rhs"] else -1
     else:

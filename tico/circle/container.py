@@ -63,7 +63,7 @@ class Buffers:
 
 
 class _Unwritten(Blob):
-    """A weight as the reader will find it."""
+    """A weight that is not written yet, presented to the reader as if it were in the file."""
 
     def __init__(self, data: Data) -> None:
         super().__init__(memoryview(b""))
@@ -74,7 +74,7 @@ class _Unwritten(Blob):
 
 
 def _require_readable(flat: bytearray, buffers: Buffers) -> None:
-    """The reader itself decides, so the two cannot come to differ."""
+    """Refuse to write a file that would not open. It runs the reader itself, so the two cannot disagree."""
     try:
         contents = our_contents(memoryview(flat), "it", lambda _, index, __: _Unwritten(buffers.outside[index]))
         model_of(contents, "it")

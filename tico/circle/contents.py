@@ -34,7 +34,7 @@ class Contents:
     notes: dict[str, Any] | None
     """Our metadata; None in another tool's file."""
     size: int
-    """Of the file, in bytes."""
+    """The file's size in bytes."""
 
 
 def damaged(name: str, cause: str) -> FileFormatError:
@@ -42,7 +42,7 @@ def damaged(name: str, cause: str) -> FileFormatError:
 
 
 def graph_digest(flat: memoryview, at: int) -> bytes:
-    """Over the flatbuffer but for its identifier, and for the digest itself, which lies at `at`."""
+    """The flatbuffer's checksum. It leaves out the identifier, and the checksum itself, which lies at `at`."""
     digest = xxhash.xxh3_128(flat[:4])
     digest.update(flat[8:at])
     digest.update(flat[at + DIGEST :])
@@ -99,7 +99,7 @@ def _require_version(name: str, version: object) -> None:
 
 
 def _checked_flatbuffer(content: memoryview, sums: Bytes) -> memoryview:
-    """A copy, so that what was checked cannot change under the reader."""
+    """Copy the flatbuffer and check the copy, so that what was checked cannot change under the reader."""
     expect(sums.size > LENGTH.size and sums.size % DIGEST == LENGTH.size, "its checksums have a wrong length")
     (length,), at = LENGTH.unpack_from(content, sums.start), sums.start + LENGTH.size
     expect(length <= len(content), f"it is cut short, at {len(content)} bytes of at least {length}")
@@ -110,7 +110,7 @@ def _checked_flatbuffer(content: memoryview, sums: Bytes) -> memoryview:
 
 
 def _buffers(root: Table) -> list[tuple[Bytes, bool]]:
-    """Where each lies, and whether that is after the flatbuffer."""
+    """Where each buffer lies, and whether that is after the flatbuffer."""
     within("tensors", len(root["buffers"]))
     return [
         (Bytes(buffer["offset"], buffer["size"]), True) if buffer["offset"] > 1 else (buffer["data"], False)
@@ -137,7 +137,7 @@ def our_contents(flatbuffer: memoryview, name: str, weight: Callable[[Bytes, int
 
 
 def _digests(sums: memoryview) -> Sequence[bytes]:
-    """Of the weights."""
+    """The checksums of the weights."""
     return [bytes(sums[at : at + DIGEST]) for at in range(LENGTH.size + DIGEST, len(sums), DIGEST)]
 
 
@@ -147,7 +147,7 @@ def read_contents(content: memoryview, name: str) -> Contents:
     if marks is None:
         blobs: list[Blob] = [_FileBlob(content, where, name, i) for i, (where, _) in enumerate(_buffers(root))]
         return Contents(flat, root, blobs, None, len(content))
-    # Before the checksums, which a later version may compute in another way.
+    # The version is read before the checksums, since a later version may compute those in another way.
     if version := re.match(rb'\s*{\s*"format"\s*:\s*(\d{1,9})', bytes(_part(content, marks[0])[:64])):
         _require_version(name, int(version[1]))
     flatbuffer = _checked_flatbuffer(content, marks[1])

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
 
-from tico.circle.encode import OPERAND_ATTRS
 from tico.circle.limits import within
+from tico.circle.options import OPERAND_ATTRS
 from tico.circle.sizes import SizeBuilder
 from tico.ir import Dim, DType, GraphError, Op, Value, ops
 from tico.ir.dims import ceildiv, is_static, maximum, may_equal, minimum, surely_at_most
@@ -28,7 +28,7 @@ def _decodes(*builtins: str) -> Callable[[Decoder], Decoder]:
 
 
 def _axis(x: Value, axis: Dim, extra: int = 0) -> int:
-    """From one that may count from the end."""
+    """Resolve an axis that may count from the end."""
     if not isinstance(axis, int) or not -x.rank - extra <= axis < x.rank + extra:
         raise GraphError(f"there is no axis {axis} in {x.type}")
     return axis % (x.rank + extra)
@@ -38,7 +38,7 @@ _READERS: dict[str, Callable[[SizeBuilder, Value], Any]] = {
     **dict.fromkeys(("start", "limit", "delta", "axis", "k"), SizeBuilder.size),
     "padding": SizeBuilder.pairs,
 }
-"""For the operands that are attributes in the Graph. The rest are vectors."""
+"""How to read the operands that are attributes in the Graph. Those that are not listed are vectors."""
 
 
 def _plain(op: Op) -> Decoder:
@@ -168,7 +168,7 @@ def _slice(g: SizeBuilder, x: Value, begin: Value, size: Value) -> Value:
 
 
 def _bound(index: Dim, dim: Dim) -> Dim:
-    """As Python reads a slice's bound. An expression was computed to lie inside."""
+    """Resolve a slice's bound as Python does. A symbolic bound is taken to be in range already."""
     if not isinstance(index, int):
         return index
     return maximum(index + dim, 0) if index < 0 else minimum(index, dim)

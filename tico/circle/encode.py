@@ -4,24 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from tico.circle.options import OPERAND_ATTRS
 from tico.ir import Builder, Node, Op, Value, ops
 from tico.ir.ops.spatial import padding_mode
-
-OPERAND_ATTRS: dict[Op, tuple[str, ...]] = {
-    ops.RESHAPE: ("shape",),
-    ops.TRANSPOSE: ("perm",),
-    ops.BROADCAST_TO: ("shape",),
-    ops.TILE: ("multiples",),
-    ops.MIRROR_PAD: ("padding",),
-    ops.RANGE: ("start", "limit", "delta"),
-    ops.SCATTER_ND: ("shape",),
-    ops.CUMSUM: ("axis",),
-    ops.TOPK_V2: ("k",),
-    ops.RESIZE_BILINEAR: ("size",),
-    ops.RESIZE_NEAREST_NEIGHBOR: ("size",),
-    **dict.fromkeys(ops.REDUCTIONS, ("axes",)),
-}
-"""Attributes that Circle takes as int32 operands after the others. The rest are options of the same name."""
 
 
 @dataclass

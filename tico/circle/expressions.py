@@ -13,14 +13,14 @@ INT64 = range(-(2**63), 2**63)
 class Extent(NamedTuple):
     terms: int = 1
     factors: int = 1
-    """With each shared part counted wherever it occurs, since that is how it is hashed, printed and computed."""
+    """A shared part counts wherever it occurs, since that is how it is hashed, printed and computed."""
     depth: int = 0
     symbols: frozenset[Symbol] = frozenset()
 
 
 class Expressions:
     def __init__(self) -> None:
-        self._measured: dict[int, tuple[Sym, Extent]] = {}  # by identity: hashing is what may take long
+        self._measured: dict[int, tuple[Sym, Extent]] = {}  # keyed by id(), since hashing may take long
 
     def check(self, dim: Dim) -> Extent:
         if not isinstance(dim, Sym):
@@ -49,7 +49,7 @@ class Expressions:
         return Extent(len(dim.terms), factors, depth, frozenset(symbols))
 
     def check_product(self, dims: Iterable[Any], limit: str = "product") -> None:
-        """Before it is multiplied out. One that will be a size itself has the `limit` on terms."""
+        """Check a product of dimensions before it is multiplied out. `limit` names the limit on its terms."""
         terms, factors = 1, 0
         for dim in dims:
             if isinstance(dim, Sym):

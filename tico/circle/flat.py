@@ -10,7 +10,7 @@ from tico.ir import GraphError
 from tico_schema.layout import ENUMS, TABLES
 
 Table = dict[str, Any]
-"""By the schema's names. What the file leaves out is the default, an empty string or vector, or None for a table."""
+"""Fields by the schema's names. A missing one is its default, an empty string or vector, or None for a table."""
 
 _FORMATS = {"bool": "?", "byte": "b", "ubyte": "B", "int": "i", "uint": "I", "ulong": "Q", "float": "f"}
 _FORMATS |= {name: _FORMATS[kind] for name, (kind, _) in ENUMS.items() if kind != "union"}
@@ -96,13 +96,13 @@ class Flat:
         )
 
     def spend(self, count: int) -> None:
-        """Many offsets may lead to the same bytes, which would make a small file a vast one."""
+        """Count bytes that are read against a limit. Many offsets to the same bytes could make a small file vast."""
         self._read += count
         if self._read > self._allowed:
             within("sharing", self._read // self._size + 1)
 
     def length(self, place: int, itemsize: int) -> int:
-        """Of the vector at `place`."""
+        """The length of the vector at `place`."""
         if place + 4 > self._size:
             raise self._outside("vector", place)
         (count,) = _UNSIGNED(self.content, place)
@@ -125,7 +125,7 @@ class Flat:
         return str(self.content[place + 4 : end], "utf-8", "replace")
 
     def _follower(self, kind: str) -> Callable[[int], Any]:
-        """What reads a field that is an offset."""
+        """The function that reads a field which is an offset."""
         item = kind.strip("[]")
         if kind == "string":
             return self._string

@@ -33,7 +33,7 @@ class _Widener:
         return self.values[old]
 
     def results(self, node: Node) -> tuple[Value, ...]:
-        if node.op is ops.CAST:  # one to a half float still rounds
+        if node.op is ops.CAST:  # a cast to a half float still has to round
             return (self.g.widen(self.g.cast(self.value(node.inputs[0]), node.output.dtype)),)
         if node.op is ops.GATHER and (table := node.inputs[0]).data:  # only the rows that are read are widened
             rows = self.g.again(node, Value.constant(table.data, table.name), self.value(node.inputs[1]))
@@ -42,7 +42,7 @@ class _Widener:
 
 
 def widened(graph: Graph) -> Graph:
-    """With float32 for every half float, in inputs, outputs and state too. Weights stay half, behind a CAST."""
+    """A copy with float32 for every half float, inputs, outputs and state too. Weights stay half, behind a CAST."""
     widener = _Widener()
     for node in graph.nodes:
         widener.g.source = node.source

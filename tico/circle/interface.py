@@ -17,7 +17,7 @@ _SAMSUNG_INPUT_PREFIX = "tico::"
 
 
 class _CheckedGraph(Graph):
-    """It is checked again when it is prepared to run: only then are all sizes known, and may weights be read."""
+    """A Graph that is checked again when it is prepared to run, since only then are all sizes and weights known."""
 
     def copy(self, sizes: Mapping[str, Dim] | None = None) -> Graph:
         try:
@@ -32,7 +32,7 @@ class _CheckedGraph(Graph):
 
 
 def _distinct(names: Iterable[str], side: str) -> list[str]:
-    """Arguments and saved results go by name."""
+    """Refuse duplicate names, since arguments and saved results go by name."""
     taken: dict[str, None] = {}
     for place, name in enumerate(names):
         name = name or f"{side}_{place}"
@@ -43,7 +43,7 @@ def _distinct(names: Iterable[str], side: str) -> list[str]:
 
 
 def _names(reader: OperatorReader, signature: Table | None, side: str) -> list[str]:
-    """Of the inputs or the outputs."""
+    """The names of the inputs or of the outputs."""
     signed = {item["tensor_index"]: item["name"] for item in signature[side]} if signature else {}
     expect(signed.keys() <= set(reader.table[side]), f"a signature names a tensor that is not among the {side}")
     return [signed.get(index) or reader.tensor(index)["name"] for index in reader.table[side]]
@@ -98,7 +98,7 @@ def _inputs(reader: OperatorReader, signature: Table | None) -> list[Value]:
 
 
 def _divisors(dim: Dim) -> Iterator[Dim]:
-    """Those that may be 0, the innermost first."""
+    """The divisors in `dim` that may be 0, the innermost first."""
     for atom in (atom for atoms, _ in (dim.terms if isinstance(dim, Sym) else ()) for atom in atoms):
         if isinstance(atom, Apply):
             yield from (*_divisors(atom.left), *_divisors(atom.right))
@@ -107,7 +107,7 @@ def _divisors(dim: Dim) -> Iterator[Dim]:
 
 
 def _guarded(conditions: Iterable[Dim]) -> list[Dim]:
-    """Each comes after those that keep it from dividing by zero."""
+    """The conditions, each after new ones that keep it from dividing by zero."""
     guarded: list[Dim] = []
     for condition in conditions:
         guarded += [*(maximum(divisor, -divisor) - 1 for divisor in _divisors(condition)), condition]

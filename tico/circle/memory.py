@@ -36,11 +36,11 @@ _SCRATCH: dict[Op, Callable[[Node], Iterator[Shape]]] = {
     ops.BATCH_MATMUL: _broadcast_stacks,
     **dict.fromkeys((ops.RESIZE_BILINEAR, ops.RESIZE_NEAREST_NEIGHBOR), _resized_rows),
 }
-"""What a kernel may make on the way, and that can be far larger than both its operands and its result."""
+"""The shapes of a kernel's temporaries, where those can be far larger than its operands and its result."""
 
 
 class _Sizes:
-    """In bytes, with each dynamic dimension at its lowest."""
+    """Sizes in bytes, with each dynamic dimension at its lowest."""
 
     def __init__(self) -> None:
         self._counts: dict[Shape, int] = {}
@@ -67,7 +67,7 @@ class _Sizes:
 
 
 def peak_bytes(graph: Graph) -> int:
-    """The most that inputs, state and computed tensors take at one time. Raises BeyondLimit for a single one."""
+    """The most that inputs, state and computed tensors take at one time. Raises BeyondLimit for a huge tensor."""
     sizes = _Sizes()
     given = [*graph.inputs, *graph.state_before.values()]
     held = {value: sizes.of(value.shape, value.dtype, f"the input {value.name}") for value in given}

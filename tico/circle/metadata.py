@@ -61,7 +61,7 @@ _STEPS = {**dict.fromkeys(b"[{", 1), **dict.fromkeys(b"]}", -1)}
 
 
 def _misfit(item: Any, form: Any) -> str | None:
-    """The way to the first part of `item` that lacks its form, if any."""
+    """The path to the first part of `item` that lacks its form, if any."""
     kind = type(form)
     if kind is type:
         return None if type(item) is form else ""
@@ -83,7 +83,7 @@ def _misfit(item: Any, form: Any) -> str | None:
 
 
 def _depth(text: bytes) -> int:
-    """Known before parsing, which recurses."""
+    """How deep the JSON is nested. It is counted before parsing, since the parser recurses."""
     outside_strings = text.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')[::2]
     brackets = b"".join(outside_strings).translate(None, _NOT_BRACKETS)
     return max(accumulate(map(_STEPS.__getitem__, brackets)), default=0)

@@ -27,7 +27,7 @@ def to_json(item: Any) -> Any:
 
 
 def from_json(item: Any, expressions: Expressions) -> Any:
-    """An attribute."""
+    """Read an operator's attribute from its JSON form."""
     match item:
         case list():
             return tuple(from_json(part, expressions) for part in item)

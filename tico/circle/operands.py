@@ -1,4 +1,4 @@
-"""Operands that an operator's declaration lets through, since no export makes them, and that have no result."""
+"""Refusing operands for which an operator has no result. No export makes them, so declarations do not check."""
 
 from collections.abc import Callable
 

@@ -22,7 +22,7 @@ from tico.ir.spellings import Speller
 DYNAMIC = symbol("dynamic")
 """Stands for -1 in a declared shape."""
 
-# A decoder unpacks its operands and their shapes as they should be, so others surface as one of these.
+# A decoder assumes well-formed operands and shapes, so malformed ones raise one of these.
 _MISFITS = (LookupError, ValueError, TypeError, ArithmeticError)
 
 _DTYPES = {number: DType[name] for number, name in enum_names("TensorType").items()}
@@ -142,7 +142,7 @@ class OperatorReader:
                 value.origin = origin_from_name(self.tensors[index]["name"])
 
     def _as_sizes(self, value: Value) -> Value:
-        """A vector that shape arithmetic computed, as the one DIMS that it was written from."""
+        """Turn a vector that shape arithmetic computed back into the one DIMS node that it was written from."""
         known = self.g.known(value) if value.node and value.node.op is not ops.CAST else None
         if known is None or known.ndim != 1 or value.dtype is not DType.INT32 or is_static(tuple(known)):
             return value

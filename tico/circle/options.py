@@ -4,8 +4,25 @@ from functools import cache
 from typing import Any
 
 from tico.circle.flat import Flat, Table, defaults_of
-from tico.ir import DType
+from tico.ir import DType, Op, ops
 from tico_schema.layout import ENUMS, TABLES
+
+OPERAND_ATTRS: dict[Op, tuple[str, ...]] = {
+    ops.RESHAPE: ("shape",),
+    ops.TRANSPOSE: ("perm",),
+    ops.BROADCAST_TO: ("shape",),
+    ops.TILE: ("multiples",),
+    ops.MIRROR_PAD: ("padding",),
+    ops.RANGE: ("start", "limit", "delta"),
+    ops.SCATTER_ND: ("shape",),
+    ops.CUMSUM: ("axis",),
+    ops.TOPK_V2: ("k",),
+    ops.RESIZE_BILINEAR: ("size",),
+    ops.RESIZE_NEAREST_NEIGHBOR: ("size",),
+    **dict.fromkeys(ops.REDUCTIONS, ("axes",)),
+}
+"""Attributes that Circle takes as int32 operands after the others. The rest are options of the same name."""
+
 
 _IRREGULAR_TABLES = {
     **dict.fromkeys(["AVERAGE_POOL_2D", "MAX_POOL_2D"], "Pool2DOptions"),
@@ -46,7 +63,7 @@ def _bound_name(field: str) -> str:
 
 def set_options(operator: Any, builtin: str, options: dict[str, Any]) -> None:
     """`operator` is one of the bindings' objects."""
-    from tico_schema import circle as schema  # reading does without them
+    from tico_schema import circle as schema  # imported late, since reading does not need the bindings
 
     table = _table_of(builtin)
     if table is None:

@@ -20,7 +20,7 @@ from tico.ir.spellings import Speller
 
 
 def _signatures(contents: Contents) -> dict[int, Table]:
-    """By subgraph."""
+    """The signatures, by the index of their subgraph."""
     signatures, count = contents.root["signature_defs"], len(contents.root["subgraphs"])
     within("subgraphs", max(count, len(signatures)))
     expect(count, "it holds no graph")
@@ -50,7 +50,7 @@ def _check_state(model: Model) -> None:
 
 
 def _check_memory(model: Model, size: int) -> None:
-    """Weights are free as far as the file holds them, but many tensors may name the same bytes."""
+    """Weights count only as far as they exceed the file, which happens if many tensors name the same bytes."""
     state = sum(data.nbytes for data in model.state.values())
     for entry in model.entries.values():
         weights = sum(value.data.nbytes for value in entry.graph.constants() if value.data)

@@ -56,7 +56,7 @@ class SizeBuilder(Builder):
         self.declared: list[Type] = []
         """What the file says of the results of the operator that is being decoded."""
         self.symbols: frozenset[Symbol] = frozenset()
-        """Those that the inputs give."""
+        """The symbols that the inputs' shapes define."""
         self.expressions = Expressions()
         self._known: dict[Value, np.ndarray] = {}
 

@@ -26,7 +26,7 @@ _KINDS: dict[Any, Callable[[Any], bool]] = {
     Shape: _is_shape,
     Padding: lambda item: type(item) is tuple and all(_is_shape(pair) and len(pair) == 2 for pair in item),
 }
-"""By an attribute's annotation. Any other is a class."""
+"""The test of an attribute's value, by its annotation. Any other annotation is a class, which has to match."""
 
 
 @cache
@@ -35,7 +35,7 @@ def _annotations(op: Op) -> dict[str, Any]:
 
 
 def _are_attributes(op: Op, attrs: dict[str, Any]) -> bool:
-    """numpy would take the text "1e-5" for a number in a spelling, and a kernel would not."""
+    """Check the attributes' types. A decomposition would take the text "1e-5" for a number, and a kernel not."""
     kinds = _annotations(op)
     return all(
         _KINDS[kinds[key]](item) if kinds[key] in _KINDS else type(item) is kinds[key] for key, item in attrs.items()

@@ -14,7 +14,7 @@ from tico.ir.spellings import Speller
 from tico_schema import circle as schema
 
 STATE_PREFIX = "state:"
-_SCHEMA_VERSION = 3  # LiteRT insists on it, and Circle's readers do not look
+_SCHEMA_VERSION = 3  # LiteRT insists on it, and Circle's readers ignore it
 _LAST_BYTE_CODE = schema.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES
 
 

@@ -73,7 +73,7 @@ def _register_dataclasses(item: Any) -> None:
 
 
 def _plain_examples(examples: Any) -> Any:
-    """Contiguous, and each in its own memory: given one tensor twice, the capture would read only one input."""
+    """Make the examples contiguous and unshared. Given one tensor twice, the capture would read only one input."""
     seen = set()
 
     def plain(tensor: torch.Tensor) -> torch.Tensor:
@@ -125,7 +125,7 @@ def capture(
         warnings.warn(message, TicoWarning, stacklevel=3)
     examples = as_call(args, kwargs)
     _register_dataclasses(examples)
-    if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # it knows tensors by identity, and we copy them
+    if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # it goes by identity, which copies lose
         dynamic_shapes = dynamic_shapes.dynamic_shapes(module, *examples)
     numbers = _python_numbers(module)
     changed: list[str] = []

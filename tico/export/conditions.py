@@ -1,4 +1,4 @@
-"""What a capture with dynamic shapes took for granted about the sizes. A session refuses sizes that break it."""
+"""The conditions on dynamic sizes that a capture assumed. A session refuses sizes that break one."""
 
 from collections.abc import Callable, Iterator
 from functools import reduce

@@ -1,4 +1,4 @@
-"""`tico.convert` and its kin."""
+"""`tico.convert`, `convert_from_exported_program` and `convert_from_pt2`."""
 
 import os
 import sys
@@ -15,7 +15,7 @@ from tico.errors import InputError
 from tico.export.capture import capture, load_pt2
 from tico.export.decompose import decomposed
 from tico.export.importer import import_program
-from tico.export.size_one import branches_at_one, refuse_wrong_ones
+from tico.export.size_one import branches_at_one, refuse_diverging_size_one
 from tico.export.snapshots import Snapshots
 from tico.files import PathLike
 from tico.ir import Model, check_graph
@@ -50,10 +50,10 @@ def convert(
     with few_collections():
         with branches_at_one() as branches:
             program, positional = capture(module, args, kwargs, dynamic_shapes, strict)
-            program = decomposed(program, ours=True)  # a user's decomposition may branch too
+            program = decomposed(program, just_captured=True)  # a user's decomposition may branch too
         model = to_model(program, passes, disable, trace_passes, positional)
     if branches or strict:  # dynamo does not show its branches
-        refuse_wrong_ones(module, model, as_call(args, kwargs), branches)
+        refuse_diverging_size_one(module, model, as_call(args, kwargs), branches)
     return CircleModel(model)
 
 
@@ -66,7 +66,7 @@ def convert_from_exported_program(
         raise InputError(
             f"Expected an ExportedProgram, got {type(program).__name__}. For a module, use tico.convert()."
         )
-    return CircleModel(to_model(decomposed(program, ours=False), passes, disable, trace_passes))
+    return CircleModel(to_model(decomposed(program, just_captured=False), passes, disable, trace_passes))
 
 
 def convert_from_pt2(

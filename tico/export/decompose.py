@@ -15,9 +15,9 @@ import tico.export.decompositions  # noqa: F401 (they register themselves)
 from tico.errors import TicoWarning
 from tico.export.capture import explain, quiet_torch
 from tico.export.conditions import restore_guards
-from tico.export.in_place import Doubtful, is_idle_dropout
-from tico.export.registry import CONVERTERS, DECOMPOSITIONS, aten
-from tico.export.shortcut import is_ready, shortcut
+from tico.export.in_place import NeedsSecondTrace, is_idle_dropout
+from tico.export.registry import ATEN_DECOMPOSITIONS, CONVERTERS, aten
+from tico.export.shortcut import fast_decompose, is_ready
 from tico.passes._editing import writes_in_place
 
 _Call = tuple[Any, tuple[Any, ...], dict[str, Any]]
@@ -42,7 +42,7 @@ def _can_be_kept(operator: Any) -> bool:
 
 
 def decomposition_table() -> dict[Any, Callable[..., Any]]:
-    known = _torch_decompositions() | DECOMPOSITIONS
+    known = _torch_decompositions() | ATEN_DECOMPOSITIONS
     return {op: function for op, function in known.items() if op not in CONVERTERS or not _can_be_kept(op)}
 
 
@@ -61,7 +61,7 @@ def _as_view(node: fx.Node) -> _Call | None:
 
 @contextmanager
 def _views_shown(program: ExportedProgram) -> Iterator[None]:
-    """So that a write on one side of such a view reaches the other. The program is put back as it was."""
+    """Swap in the calls of `_as_view` for a while, so that the second trace sees writes through those views."""
     modules = [part for part in program.graph_module.modules() if isinstance(part, fx.GraphModule)]
     nodes = [node for module in modules for node in module.graph.nodes]
     views = {node: call for node in nodes if (call := _as_view(node))} if any(map(writes_in_place, nodes)) else {}
@@ -85,8 +85,8 @@ def _without_second_trace(program: ExportedProgram) -> ExportedProgram | None:
         return program
     try:
         with quiet_torch():
-            return shortcut(program)
-    except Doubtful:
+            return fast_decompose(program)
+    except NeedsSecondTrace:
         return None
     except (AttributeError, LookupError, TypeError) as error:  # it relies on private parts of torch, which may move
         message = f"The export takes longer, since torch {torch.__version__} has to trace the model twice: {error!r}."
@@ -102,13 +102,13 @@ def _traced_again(program: ExportedProgram) -> ExportedProgram:
         raise explain(error, "torch cannot decompose the captured model") from error
 
 
-def decomposed(program: ExportedProgram, *, ours: bool) -> ExportedProgram:
-    """A program that passes may change. One that is `ours` is mostly spared the second trace.
+def decomposed(program: ExportedProgram, *, just_captured: bool) -> ExportedProgram:
+    """Return a decomposed program that passes may change. One that was `just_captured` seldom needs a second trace.
 
-    Another one never is, since its fake tensors need not show any more which of them share memory.
+    Any other always does, since its fake tensors may no longer show which of them share memory.
     """
-    if not ours:
+    if not just_captured:
         restore_guards(program)
-    program = (_without_second_trace(program) if ours else None) or _traced_again(program)
+    program = (_without_second_trace(program) if just_captured else None) or _traced_again(program)
     program._state_dict, program._constants = dict(program.state_dict), dict(program.constants)
     return program

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch._decomp import get_decompositions
 
-from tico.export.registry import DECOMPOSITIONS, aten, decomposes
+from tico.export.registry import ATEN_DECOMPOSITIONS, aten, decomposes
 
 # torch has these, but leaves them out of an export's default table.
-DECOMPOSITIONS.update(get_decompositions([aten._addmm_activation.default]))
+ATEN_DECOMPOSITIONS.update(get_decompositions([aten._addmm_activation.default]))
 
 _SHIFT = 6
 """Stirling's series is accurate to float32 from here on; the recurrence brings smaller numbers up to it."""

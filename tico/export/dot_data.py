@@ -20,7 +20,7 @@ def _is_the_models_use(*tensors: Tensor) -> bool:
 
 
 def _place(tensor: Tensor) -> str:
-    """As text, since comparing dynamic sizes would constrain them."""
+    """Where a tensor lies in memory. It is text, since comparing dynamic sizes would constrain them."""
     return repr((tensor.untyped_storage()._cdata, tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()))
 
 

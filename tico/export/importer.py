@@ -141,7 +141,7 @@ class _Importer:
         return made
 
     def number(self, fake: Any) -> Any:
-        """A number that cannot be had is only a fault where a tensor is computed from it."""
+        """Convert a number. A refusal is returned and not raised: it only matters if a tensor depends on the number."""
         try:
             if isinstance(fake, int | float | torch.SymInt):
                 return self.symbols.dim(fake) if isinstance(fake, torch.SymInt) else fake
@@ -151,7 +151,7 @@ class _Importer:
             return refusal
 
     def stand_in(self, fake: Any) -> Any:
-        """Lets the conversion go on, so that every refusal is found at once."""
+        """A placeholder for a refused call's result, so that conversion goes on and finds every refusal."""
         try:
             if isinstance(fake, list | tuple):
                 return [self.stand_in(part) for part in fake]
@@ -208,7 +208,7 @@ class _Importer:
         return Entry(graph, parameters, result, names, places, conditions_of(self.program, self.symbols))
 
     def assigned(self, old: Value, new: Value) -> Value:
-        """As `old.copy_(new)` leaves it."""
+        """The value that `old.copy_(new)` would leave in `old`."""
         try:
             return self.g.broadcast_to(self.g.cast(new, old.dtype), old.shape)
         except GraphError as error:

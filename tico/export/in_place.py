@@ -13,7 +13,7 @@ from tico.export.registry import aten
 from tico.passes._editing import arguments
 
 
-class Doubtful(Exception):
+class NeedsSecondTrace(Exception):
     """Only torch's second trace is sure to get this program right."""
 
 
@@ -27,15 +27,15 @@ def out_of_place(operator: Any) -> Callable[..., Tensor]:
     name = operator.overloadpacket.__name__
     written = [place for place, one in enumerate(operator._schema.arguments) if one.is_write]
     if operator.namespace != "aten" or not name.endswith("_") or written != [0]:
-        raise Doubtful(f"{operator} writes to more than its first argument")
+        raise NeedsSecondTrace(f"{operator} writes to more than its first argument")
     if torch.Tag.inplace_view in operator.tags:
-        raise Doubtful(f"{operator} changes a tensor's shape")
+        raise NeedsSecondTrace(f"{operator} changes a tensor's shape")
     packet = getattr(aten, name.replace("__i", "__") if name.startswith("__i") else name[:-1], None)
-    # By their parameters, since the names mislead: pow_.Scalar is pow.Tensor_Scalar, and not pow.Scalar.
+    # Overloads are matched by parameters, since names mislead: pow_.Scalar is pow.Tensor_Scalar, not pow.Scalar.
     for twin in (getattr(packet, overload) for overload in packet.overloads()) if packet else ():
         if _parameters(twin) == _parameters(operator):
             return lambda x, *args, **kwargs: _as_dtype(twin(x, *args, **kwargs), x.dtype)
-    raise Doubtful(f"{operator} has no twin")
+    raise NeedsSecondTrace(f"{operator} has no twin")
 
 
 def _as_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -43,7 +43,7 @@ def _as_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def is_idle_dropout(node: fx.Node) -> bool:
-    """In PyTorch it returns its operand itself, and in a trace a copy."""
+    """Whether it is a dropout that drops nothing. That returns its operand in PyTorch, but a copy in a trace."""
     if node.target is not aten.dropout.default:
         return False
     _, probability, training = arguments(node)
@@ -63,8 +63,8 @@ def _may_overlap(fake: Any) -> bool:
     return False
 
 
-class Aliases:
-    """Follows one graph in order, and raises Doubtful if a write can be seen other than through its own result.
+class InPlaceWrites:
+    """Visits a graph in order, and raises NeedsSecondTrace if a write shows anywhere but in its own result.
 
     Two nodes share memory where their fake tensors share a storage. Only an idle dropout hides that it does.
     """
@@ -82,7 +82,7 @@ class Aliases:
 
     def visit(self, node: fx.Node, writes: bool) -> None:
         if not self._stale.isdisjoint(node.all_input_nodes):
-            raise Doubtful(f"{node} reads memory that was written through another tensor")
+            raise NeedsSecondTrace(f"{node} reads memory that was written through another tensor")
         if is_idle_dropout(node):
             self._really.update(zip(self._storages(node), self._storages(node.all_input_nodes[0]), strict=True))
         storages = self._storages(node)
@@ -93,11 +93,11 @@ class Aliases:
         if writes:
             target = node.args[0]
             if not isinstance(target, fx.Node) or len(storages) != 1 or storages != self._storages(target):
-                raise Doubtful(f"the fake tensors do not say what {node} writes to")
+                raise NeedsSecondTrace(f"the fake tensors do not say what {node} writes to")
             if storages <= self._outside:
-                raise Doubtful(f"{node} changes an input, a buffer or a constant")
+                raise NeedsSecondTrace(f"{node} changes an input, a buffer or a constant")
             if _may_overlap(target.meta["val"]):
-                raise Doubtful(f"{node} writes to a view that overlaps itself")
+                raise NeedsSecondTrace(f"{node} writes to a view that overlaps itself")
             self._stale.update(self._holders.pop(*storages))
         for storage in storages:
             self._holders[storage].append(node)

@@ -16,7 +16,7 @@ from tico.errors import ExportError, InputError
 from tico.export.capture import capture
 from tico.export.convert import Passes, to_model
 from tico.export.decompose import decomposed
-from tico.export.size_one import branches_at_one, refuse_wrong_ones
+from tico.export.size_one import branches_at_one, refuse_diverging_size_one
 from tico.export.snapshots import Snapshots
 from tico.ir import Model
 from tico.ir.data import storage_key
@@ -55,7 +55,7 @@ def convert_methods(
     for name, stand_in in stand_ins.items():
         with branches_at_one() as branches[name]:
             program, positional[name] = capture(stand_in, *split_examples(examples[name]), dynamic_shapes.get(name))
-            programs[name] = decomposed(program, ours=True)
+            programs[name] = decomposed(program, just_captured=True)
     changed = {
         storage_key(stored_tensor(program, spec.target))[0]: spec.target
         for program in programs.values()
@@ -69,12 +69,12 @@ def convert_methods(
         model.entries[name], model.passes = part.main, part.passes
         model.state |= part.state
         if branches[name]:
-            refuse_wrong_ones(stand_ins[name], part, split_examples(examples[name]), branches[name])
+            refuse_diverging_size_one(stand_ins[name], part, split_examples(examples[name]), branches[name])
     return CircleModel(model)
 
 
 def _with_forward(module: torch.nn.Module, name: str) -> torch.nn.Module:
-    """A twin that has the module's own tensors under their own names, and the method as its `forward`."""
+    """A shallow copy that has the module's own tensors under their own names, and the method as its `forward`."""
     method = getattr(module, name, None) if isinstance(name, str) else None
     if not inspect.ismethod(method):
         raise InputError(f"{type(module).__name__} has no method {name!r}. Name methods of the module itself.")

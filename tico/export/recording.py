@@ -10,10 +10,10 @@ from torch import Tensor, fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tico.arguments import as_tuple
-from tico.export.in_place import Doubtful
+from tico.export.in_place import NeedsSecondTrace
 
 _ANSWERS = (bool, int, torch.dtype, torch.device, torch.layout)
-"""What a question about a tensor's type returns. It computes nothing."""
+"""A call that returns one of these only asks about a tensor's type, and is not recorded."""
 
 
 class _Recorder(TorchDispatchMode):
@@ -31,9 +31,9 @@ class _Recorder(TorchDispatchMode):
 
     def argument(self, item: Any) -> Any:
         if isinstance(item, torch.SymInt | torch.SymFloat | torch.SymBool):
-            raise Doubtful("a decomposition computes with a dynamic size")
+            raise NeedsSecondTrace("a decomposition computes with a dynamic size")
         if isinstance(item, Tensor) and id(item) not in self._nodes:
-            raise Doubtful("a decomposition has a constant tensor")
+            raise NeedsSecondTrace("a decomposition has a constant tensor")
         return self._nodes[id(item)] if isinstance(item, Tensor) else item
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -49,13 +49,13 @@ def record(function: Callable[..., Any], call: fx.Node) -> fx.Graph:
     recorder, fakes = _Recorder(), {}
     for operand in call.all_input_nodes:
         if not isinstance(operand.meta.get("val"), Tensor):
-            raise Doubtful(f"{call} takes a dynamic size")
+            raise NeedsSecondTrace(f"{call} takes a dynamic size")
         fakes[operand] = operand.meta["val"].detach()
         recorder.note(recorder.graph.placeholder("operand"), fakes[operand])
     args, kwargs = fx.map_arg((call.args, call.kwargs), fakes.__getitem__)
     results = [fake for fake in as_tuple(call.meta.get("val")) if isinstance(fake, Tensor)]
     if not results:
-        raise Doubtful(f"{call} returns no tensor")
+        raise NeedsSecondTrace(f"{call} returns no tensor")
     mode = results[0].fake_mode  # type: ignore[attr-defined]
     unrecorded = mode.shape_env.ignore_fresh_unbacked_symbols if mode.shape_env else nullcontext
     # Without autograd a composite operator arrives whole, and so can meet its own converter.
@@ -63,8 +63,8 @@ def record(function: Callable[..., Any], call: fx.Node) -> fx.Graph:
         try:
             result = function(*args, **kwargs)
         except Exception as error:  # a user's code may raise anything; the second trace reports it with its line
-            raise Doubtful(f"the decomposition of {call.target} raised {error!r}") from error
+            raise NeedsSecondTrace(f"the decomposition of {call.target} raised {error!r}") from error
     if result is NotImplemented:
-        raise Doubtful(f"{call.target} has no decomposition")
+        raise NeedsSecondTrace(f"{call.target} has no decomposition")
     recorder.graph.output(fx.node.map_aggregate(result, recorder.argument))
     return recorder.graph

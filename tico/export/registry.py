@@ -15,8 +15,8 @@ aten = torch.ops.aten
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 CONVERTERS: dict[Any, Callable[..., Any]] = {}
-DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
-"""Used before torch's own, for operators that have no converter."""
+ATEN_DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
+"""For operators that have no converter. These take precedence over torch's own."""
 
 
 class Unsupported(ExportError):
@@ -36,7 +36,7 @@ def dtype_of(dtype: torch.dtype) -> DType:
 
 
 class Converting(Builder):
-    """Knows the call that is being converted."""
+    """The Builder that a converter gets. It knows the call that is being converted."""
 
     call: fx.Node
     results: list[Type | None]
@@ -79,4 +79,4 @@ def converts(*operators: Any) -> Callable[[Function], Function]:
 
 def decomposes(*operators: Any) -> Callable[[Function], Function]:
     """Register a function that computes an operator from other torch operators."""
-    return _registers(DECOMPOSITIONS, operators)
+    return _registers(ATEN_DECOMPOSITIONS, operators)

@@ -1,4 +1,4 @@
-"""What torch's second trace would do, done only for the few nodes that need it."""
+"""Decomposing a program node by node, which is much faster than torch's `run_decompositions`, a second trace."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 
-from tico.export.in_place import Aliases, Doubtful, out_of_place
+from tico.export.in_place import InPlaceWrites, NeedsSecondTrace, out_of_place
 from tico.export.recording import record
-from tico.export.registry import CONVERTERS, DECOMPOSITIONS, aten
+from tico.export.registry import ATEN_DECOMPOSITIONS, CONVERTERS, aten
 from tico.passes._editing import writes_in_place
 from tico.passes.remove_nop import READ_MEMORY, VIEWS
 
@@ -38,8 +38,8 @@ def _torch_decompositions() -> dict[Any, Callable[..., Any]]:
 
 def _decomposition(operator: Any) -> Callable[..., Any]:
     if not isinstance(operator, torch._ops.OpOverload):
-        raise Doubtful(f"{operator} is no operator")
-    return DECOMPOSITIONS.get(operator) or _torch_decompositions().get(operator) or operator.decompose
+        raise NeedsSecondTrace(f"{operator} is no operator")
+    return ATEN_DECOMPOSITIONS.get(operator) or _torch_decompositions().get(operator) or operator.decompose
 
 
 def _wrapped(node: fx.Node) -> Sequence[Any] | None:
@@ -51,7 +51,7 @@ def _wrapped(node: fx.Node) -> Sequence[Any] | None:
 
 
 def _described(item: Any, *, strides: bool = True) -> str:
-    """Equal for tensors that no operator tells apart but by their values. As text, so that no size is guarded."""
+    """The types and strides of the tensors in `item`. It is text, so that comparing two adds no guard on a size."""
 
     def one(part: Any) -> Any:
         fake = part.meta.get("val") if isinstance(part, fx.Node) else part
@@ -66,15 +66,15 @@ class _Rebuilder:
     def __init__(self, graph: fx.Graph) -> None:
         self.graph = graph
         self._recorded: dict[Any, fx.Graph] = {}
-        self._relaid = False
-        """Whether a result lies in memory in another way than the capture saw."""
+        self._strides_changed = False
+        """Whether a decomposition has given a result other strides than it had in the capture."""
 
     def inline(self, graph: fx.Graph, operands: Sequence[Any], caller: fx.Node | None = None) -> Any:
         """Append what `graph` computes, and return its results. New calls count as coming from `caller`'s line."""
-        aliases, given = Aliases(), iter(operands)
+        writes, given = InPlaceWrites(), iter(operands)
         made: dict[fx.Node, Any] = {}
         for node in graph.nodes:
-            aliases.visit(node, writes_in_place(node))
+            writes.visit(node, writes_in_place(node))
             if node.op == "placeholder":
                 made[node] = next(given)
             elif node.op == "get_attr":
@@ -88,9 +88,9 @@ class _Rebuilder:
         if node.target is getitem and isinstance(args[0], list | tuple):
             return getitem(*args)  # type: ignore[call-overload]
         if node.target in _NEED_STRIDES:
-            raise Doubtful(f"{node} depends on how tensors lie in memory")
+            raise NeedsSecondTrace(f"{node} depends on how tensors lie in memory")
         if is_ready(node):
-            target = aten.reshape.default if self._relaid and node.target in VIEWS else node.target
+            target = aten.reshape.default if self._strides_changed and node.target in VIEWS else node.target
             new = self.graph.create_node(node.op, target, args, kwargs, (caller or node).name)
             new.meta = {**caller.meta, "val": node.meta["val"]} if caller else dict(node.meta)
             return new
@@ -99,8 +99,8 @@ class _Rebuilder:
             return self.inline(body, operands)
         results = self.inline(self._expansion(node), [made[x] for x in node.all_input_nodes], caller or node)
         if _described(results, strides=False) != _described(node.meta["val"], strides=False):
-            raise Doubtful(f"the decomposition of {node} gives other types")
-        self._relaid |= _described(results) != _described(node.meta["val"])
+            raise NeedsSecondTrace(f"the decomposition of {node} gives other types")
+        self._strides_changed |= _described(results) != _described(node.meta["val"])
         return results
 
     def _expansion(self, node: fx.Node) -> fx.Graph:
@@ -113,13 +113,13 @@ class _Rebuilder:
         return self._recorded[key]
 
 
-def shortcut(program: ExportedProgram) -> ExportedProgram:
+def fast_decompose(program: ExportedProgram) -> ExportedProgram:
     """A new, functional program whose operators all have converters. `program` comes straight from a capture.
 
-    Raises Doubtful where that takes more than replacing single nodes.
+    Raises NeedsSecondTrace where that takes more than replacing single nodes.
     """
     if torch.is_autocast_enabled("cpu"):
-        raise Doubtful("autocast is on")
+        raise NeedsSecondTrace("autocast is on")
     module = fx.GraphModule(torch.nn.Module(), fx.Graph())  # its code is generated later, if a pass needs it
     graph, placeholders = module.graph, program.graph.find_nodes(op="placeholder")
     inputs = [graph.node_copy(node) for node in placeholders]

@@ -18,7 +18,7 @@ from tico.ir import Entry, Model
 from tico.ir.dims import Symbol, as_linear, substitute, symbol
 
 _MOST_TRIALS = 31
-"""Every set of five sizes."""
+"""This is enough for every subset of five dynamic sizes."""
 
 
 def _may_turn_at_one(test: Any, answer: bool) -> bool:
@@ -49,8 +49,8 @@ def branches_at_one() -> Iterator[list[str]]:
         yield lines
 
 
-def refuse_wrong_ones(module: torch.nn.Module, model: Model, examples: Examples, lines: list[str]) -> None:
-    """Try sizes of 1 against the module. Most such tests are shortcuts; for the others, sessions must refuse 1."""
+def refuse_diverging_size_one(module: torch.nn.Module, model: Model, examples: Examples, lines: list[str]) -> None:
+    """Compare the model with the module at sizes of 1. Where they differ, add a condition that refuses the size."""
     entry = model.main
     places = {
         linear[0]: f"dimension {axis} of {value.name}"
@@ -72,13 +72,13 @@ def refuse_wrong_ones(module: torch.nn.Module, model: Model, examples: Examples,
 
 
 def _sets_of(sizes: tuple[Symbol, ...]) -> list[tuple[Symbol, ...]]:
-    """The smallest first, and all of them at the end."""
+    """Subsets of `sizes`, the smallest first. The last is always the full set."""
     parts = chain.from_iterable(combinations(sizes, count) for count in range(1, len(sizes)))
     return [*islice(parts, _MOST_TRIALS - 1), sizes] if sizes else []
 
 
 def _varied(example: torch.Tensor) -> torch.Tensor:
-    """An object of its own for each input. On an example such as zeros, two paths would too easily agree."""
+    """A new tensor object, with noise added if it is constant: on zeros, two paths would too easily agree."""
     example = example.detach()
     if not example.is_floating_point() or example.numel() < 2 or example.min() != example.max():
         return example

@@ -14,10 +14,11 @@ from unittest.mock import patch
 import torch
 from torch import fx
 
+import tico
 from tico.ir import Source
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+), in [^\n]*\n?(?!\s*File ")([^\n]*)')
-_LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[1])
+_LIBRARIES = (Path(torch.__file__).parent, Path(tico.__file__).parent)
 _STANDARD = Path(sysconfig.get_paths()["stdlib"])
 
 
@@ -32,7 +33,7 @@ def is_library(file: str) -> bool:
 
 @lru_cache(1024)
 def _relative(file: str) -> str:
-    """From the top of its package, so that a file says nothing of the machine or the folder that it was made in."""
+    """The path from the top of its package, so that an export does not depend on the folder that it was made in."""
     path = Path(file)
     root = next((parent for parent in path.parents if not (parent / "__init__.py").exists()), path.parent)
     return path.relative_to(root).as_posix()

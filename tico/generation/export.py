@@ -69,7 +69,7 @@ def _require_causal(model: Any) -> None:
 
 
 def _cache_size(config: Any, asked: int | None) -> int:
-    """Within a sliding window or a chunk, attention is plain causal attention."""
+    """The cache is no longer than a sliding window or a chunk, within which attention is plain causal attention."""
     names = ["max_position_embeddings"]
     if set(getattr(config, "layer_types", None) or ()) != {"full_attention"}:
         names += ["sliding_window", "attention_chunk_size"]

@@ -15,7 +15,7 @@ _TEXT = (
 
 
 def ordinary_tokens(tokenizer: Any, count: int) -> torch.Tensor:
-    """Plain prose. On random or special tokens, a model in bfloat16 can differ from itself by half."""
+    """Tokens of plain prose. On random or special tokens, a model in bfloat16 can differ from itself by half."""
     return torch.tensor(list(islice(cycle(tokenizer.encode(_TEXT).ids or [0]), count)))
 
 

@@ -46,7 +46,7 @@ def _is_step(entry: Entry | None, most_tokens: int, positions: int) -> bool:
 
 
 def _faults(model: Model, stored: Any) -> Iterator[str]:
-    """Only the first counts: each check relies on those before it."""
+    """What is wrong with the settings. Take only the first fault, since each check relies on those before it."""
     if not isinstance(stored, dict):
         yield "they are no table"
     for name, (expected, check) in _CHECKS.items():

@@ -30,7 +30,7 @@ def refusal(model: Any, reason: str) -> ExportError:
 
 @contextmanager
 def _attending(model: Any, attend: Any) -> Iterator[None]:
-    """transformers makes no mask for an attention function that it does not know."""
+    """Make `attend` the model's attention for a while. transformers then builds no mask of its own."""
     from transformers import AttentionInterface
 
     before = model.config._attn_implementation

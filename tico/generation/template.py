@@ -14,7 +14,7 @@ from tico.generation.settings import Settings
 
 _CPU_SECONDS, _SECONDS = 3, 30
 _MEMORY_BYTES, _CHARACTERS = 256 << 20, 1 << 20
-"""Beside what the messages themselves account for."""
+"""The limits, to which an allowance for the messages' own length is added."""
 _WAY_OUT = "give plain text with chat=False (--no-chat)"
 
 

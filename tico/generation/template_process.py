@@ -31,7 +31,7 @@ def _refuse(message: str) -> NoReturn:
 def _to_json(
     item: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: Any = False
 ) -> str:
-    """Jinja's own filter escapes for HTML."""
+    """Replaces Jinja's own filter, which escapes for HTML."""
     return json.dumps(item, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 

@@ -18,7 +18,7 @@ def _blaming_the_tokenizer() -> Iterator[None]:
         yield
     except (KeyboardInterrupt, SystemExit, FileFormatError):
         raise
-    except BaseException as error:  # a panic in its Rust is no Exception
+    except BaseException as error:  # a Rust panic in tokenizers does not derive from Exception
         raise FileFormatError(
             f"Cannot read the file's tokenizer: {error}. Upgrade tokenizers, or export again."
         ) from error

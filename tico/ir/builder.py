@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     import torch
 
 Operand = Value | float | Sym
-"""Beside a Value, a number takes that Value's dtype."""
+"""A number among an operator's operands takes the dtype of the Value among them."""
 
 
 def inverse(perm: Sequence[int]) -> tuple[int, ...]:
@@ -47,7 +47,7 @@ class Builder:
     # Constants
 
     def constant(self, numbers: Any, dtype: DType) -> Value:
-        """From a number, a dimension, nested lists of numbers or a numpy array."""
+        """Make a constant from a number, a dimension, nested lists of numbers or a numpy array."""
         if isinstance(numbers, Sym):
             return self.cast(self.reshape(self.op(ops.DIMS, values=(numbers,)), ()), dtype)
         return Value.constant(literal(numbers, dtype))
@@ -73,7 +73,7 @@ class Builder:
         return x if x.dtype is dtype else self.op(ops.CAST, x, dtype=dtype)
 
     def widen(self, x: Value) -> Value:
-        """Half floats as float32, in which PyTorch computes them."""
+        """Cast half floats to float32, in which PyTorch computes them."""
         return self.cast(x, DType.FLOAT32) if x.dtype.is_half else x
 
     def _values(self, *operands: Operand) -> list[Value]:
@@ -135,7 +135,7 @@ class Builder:
         return self.reshape(x, x.shape[:axis] + x.shape[axis + 1 :])
 
     def at_rank(self, x: Value, rank: int) -> Value:
-        """With leading ones, as broadcasting would add."""
+        """Add leading axes of size 1 up to `rank`, as broadcasting would."""
         return self.reshape(x, (1,) * (rank - x.rank) + x.shape)
 
     def transpose(self, x: Value, perm: Iterable[int]) -> Value:
@@ -182,7 +182,7 @@ class Builder:
         return self.op(op, x, axes=chosen, keep_dims=keep_dims) if chosen else x
 
     def on_last_axis(self, op: Op, x: Value, axis: int, **attrs: Any) -> Value:
-        """Apply an operator that keeps the shape and works on the last axis, to another one."""
+        """Apply along `axis` an operator that keeps the shape and works only on the last axis."""
         if not x.rank:
             return self.reshape(self.op(op, self.reshape(x, (1,)), **attrs), ())
         return self.move_axis(self.op(op, self.move_axis(x, axis, -1), **attrs), -1, axis)

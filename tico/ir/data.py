@@ -31,7 +31,7 @@ class Data(ABC):
 
     @cached_property
     def key(self) -> Hashable:
-        """Equal keys mean equal bytes in row-major order. A large constant's key holds while it is alive."""
+        """Equal keys mean equal bytes in row-major order. A large constant's key is valid only while it is alive."""
         return b"".join(self.chunks()) if self.nbytes <= SMALL_BYTES else self._identity()
 
     def array(self) -> np.ndarray:
@@ -103,7 +103,7 @@ class TensorData(Data):
     def chunks(self) -> Iterator[memoryview]:
         for chunk in tensor_chunks(self._tensor):
             yield chunk
-            if self.nbytes > CHUNK_BYTES and self._tensor.is_contiguous():  # otherwise the next reads the same pages
+            if self.nbytes > CHUNK_BYTES and self._tensor.is_contiguous():  # a strided tensor rereads its pages
                 release_pages()
         if self.nbytes > LARGE_BYTES:
             release_pages()
@@ -126,7 +126,7 @@ def tensor_chunks(tensor: torch.Tensor) -> Iterator[memoryview]:
     if not tensor.numel():
         return
     if tensor.nbytes <= CHUNK_BYTES:
-        copy = np.empty(tensor.nbytes, np.uint8)  # malloc reuses it, which for torch's aligned blocks it often cannot
+        copy = np.empty(tensor.nbytes, np.uint8)  # malloc reuses numpy's blocks, but often not torch's aligned ones
         torch.from_numpy(copy).view(tensor.dtype).view(tensor.shape).copy_(tensor)
         yield copy.data
     elif len(tensor) == 1:

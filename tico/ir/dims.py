@@ -1,7 +1,7 @@
 """Dimensions: integers, or integer expressions in the sizes of dynamic input dimensions.
 
-A `Sym` is a polynomial in canonical form, so `==` compares structure. `<` and its kin answer from the symbols'
-ranges. Whatever would need the actual number raises `DynamicDimension`, so an example's size is never baked in.
+A `Sym` is a polynomial in canonical form, so `==` compares structure. `<` and the other orderings go by the
+symbols' ranges. Whatever needs the actual number raises `DynamicDimension`, so no example's size is baked in.
 """
 
 from __future__ import annotations
@@ -244,7 +244,7 @@ def product(dims: Iterable[Dim]) -> Dim:
 
 
 def may_equal(a: Dim, b: Dim) -> bool:
-    """False only where the two surely differ. The rest is checked again once the sizes are known."""
+    """False only where the two surely differ. Other pairs are checked again once the sizes are known."""
     return a == b or isinstance(a - b, Sym)
 
 

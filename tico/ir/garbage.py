@@ -11,10 +11,10 @@ _SELDOM = (100_000, 50, 1 << 30)
 def few_collections() -> Iterator[None]:
     """Collect only young objects, and seldom. A full collection visits all of torch too, and frees next to nothing.
 
-    Also a decorator.
+    It works as a decorator too.
     """
     before = gc.get_threshold()
-    is_ours = 0 < before[0] < _SELDOM[0]  # not inside another use, nor where the user has switched it off
+    is_ours = 0 < before[0] < _SELDOM[0]  # false in a nested use, and if the user has disabled collection
     if is_ours:
         gc.set_threshold(*_SELDOM)
     try:

@@ -168,7 +168,7 @@ class Node:
 
 
 class _WideNode(Node):
-    """Swaps an operand without going over the others, which for each part of a concatenation would be quadratic."""
+    """A node with many operands. It swaps one in constant time, or rewriting a concatenation would be quadratic."""
 
     __slots__ = ("_operands", "_places", "_tuple")
     _tuple: tuple[Value, ...]
@@ -201,7 +201,7 @@ def replace_uses(old: Value, new: Value) -> None:
 
 
 RETURN = Op("RETURN", lambda *results: [])
-"""Reads a graph's results, so that they count as used. It is not among the graph's nodes."""
+"""`Graph.end` has this operator. It reads the results so that they count as used, and is not in `Graph.nodes`."""
 
 
 class Graph:

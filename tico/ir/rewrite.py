@@ -25,7 +25,7 @@ class Rewriter(Builder):
     def __init__(self, source: Source, memo: dict[Any, Any]) -> None:
         super().__init__(source)
         self.memo = memo
-        """Notes that last for one sweep over the graph, so they only ever tell of earlier nodes."""
+        """Scratch space for rewrites. It lasts for one sweep, so it only has entries for earlier nodes."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Rewrite:
 
 
 gate: ContextVar[Callable[[Rewrite, Node], bool]] = ContextVar("gate", default=lambda rule, node: True)
-"""Asked before each replacement whether to make it. A diagnosis stops the rewrites early, to find a wrong one."""
+"""Each replacement is made only if this returns true. Verification uses it to bisect for a wrong rewrite."""
 
 
 def rewrites(*matched: Op) -> Callable[[Callable[[Any, Node], Replacement]], Rewrite]:
@@ -47,7 +47,7 @@ def rewrites(*matched: Op) -> Callable[[Callable[[Any, Node], Replacement]], Rew
 
 
 def set_origin(value: Value, origin: Origin | None) -> None:
-    """Say which PyTorch tensor `value` holds, and so which one its unlabelled rearrangements hold."""
+    """Record which PyTorch tensor `value` holds, and pass that up through the reshapes and transposes that made it."""
     while origin is not None and value.origin is None and value.node is not None:
         value.origin = origin
         if value.node.op is ops.RESHAPE:

@@ -30,6 +30,6 @@ def reduce_prod(x: Tensor, *, axes: Sequence[int], keep_dims: bool) -> Tensor:
 
 @kernel(ops.TOPK_V2)
 def topk(x: Tensor, *, k: int) -> tuple[Tensor, Tensor]:
-    # torch.topk leaves the order of equals open; Circle does not.
+    # torch.topk leaves the order of ties open; Circle does not.
     values, indices = x.sort(dim=-1, descending=True, stable=True)
     return values[..., :k], indices[..., :k].to(torch.int32)

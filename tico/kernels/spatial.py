@@ -35,7 +35,7 @@ def convolution_padding(padding: Pairs, stride: Ints, taps: Sequence[int]) -> li
 
 
 def pool_padding(padding: Pairs, kernel: Ints) -> list[int] | None:
-    """The same for torch's pools."""
+    """The padding as torch's pools take it, or None if the image has to be padded first."""
     return None if any(before > taps // 2 for (before, _), taps in zip(padding, kernel)) else _even(padding)
 
 

@@ -25,7 +25,7 @@ _BOOKKEEPING = (
 
 
 class _Skipped:
-    """Loaded in place of bookkeeping."""
+    """It stands in for a checkpoint's objects that are no weights."""
 
     def __init__(self, *_: object) -> None: ...
 
@@ -57,7 +57,7 @@ def _uncompiled(key: object) -> str:
 
 
 def _renamed(found: Mapping[Any, Any], own: Set[str]) -> dict[str, Any]:
-    """Under the module's names, where they differ by torch.compile's marks and a prefix that all share."""
+    """Rename a checkpoint's keys to the module's, by dropping torch.compile's marks and a prefix that all share."""
     names, keys = {_uncompiled(key): key for key in own}, [_uncompiled(key) for key in found]
     choices = [keys]
     while keys and all("." in key for key in keys) and len({key.partition(".")[0] for key in keys}) == 1:
@@ -74,7 +74,7 @@ def _parts(content: Mapping[Any, Any], trail: tuple[str, ...] = ()) -> Iterator[
 
 
 def _precedence(trail: tuple[str, ...]) -> list[int]:
-    """By the order of the wrappers, whatever that in the file, and what a part wraps before the part."""
+    """A sort key for a checkpoint's parts: the order of `_WRAPPERS`, with a nested part before its parent."""
     return [*(_WRAPPERS.index(key) if key in _WRAPPERS else len(_WRAPPERS) for key in trail), len(_WRAPPERS) + 1]
 
 

@@ -68,7 +68,7 @@ def example_inputs(model: Any) -> Examples:
 
 
 def for_export(model: Any) -> Any:
-    """In eval mode and without a key-value cache, which is an object that no file can return."""
+    """Put the model in eval mode and switch off its key-value cache, an object that no file can return."""
     for part in model.modules():
         if hasattr(getattr(part, "config", None), "use_cache"):
             part.config.use_cache = False

@@ -36,7 +36,7 @@ def source_text(path: Path) -> str:
 
 
 def _is_taken(name: str, folder: Path) -> bool:
-    """Whether `folder` has a module of that name, and the name already means another, or has to."""
+    """Whether `folder` has a module of that name, while the name belongs to another module."""
     own = PathFinder.find_spec(name, [str(folder)])
     if own is None or own.origin is None:
         return False
@@ -61,7 +61,7 @@ class ModelFile:
 
     @contextmanager
     def surroundings(self, folder: Path) -> Iterator[None]:
-        """Those of `python model.py` without arguments, run in `folder`."""
+        """Set up the process as for `python model.py` without arguments, run in `folder`."""
         here = Path.cwd()
         first = list(dict.fromkeys(map(str, [self._root] if self._needs_package else [self.path.parent, self._root])))
         # As with `python -m`, the folder that it is run from counts too, if the file lies under it.
@@ -82,7 +82,7 @@ class ModelFile:
                 sys.path.remove(place)
 
     def run(self) -> ModuleType:
-        """As an import, so a `__main__` block does not run."""
+        """Run the file as an import, so that a `__main__` block does not run."""
         for stale in [name for name in sys.modules if name.partition(".")[0] == _PRIVATE]:
             del sys.modules[stale]
         # A relative import may reach above the last __init__.py, and needs a package there.

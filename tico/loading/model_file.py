@@ -85,7 +85,7 @@ def _instance(chosen: Any, path: Path) -> nn.Module:
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:
-    """Without torch.compile and DataParallel, which only say how to run it."""
+    """Take the module out of torch.compile and DataParallel, which only say how to run it."""
     if isinstance(module, torch.jit.ScriptModule):
         raise InputError("The model is a ScriptModule, which torch cannot export. Leave out torch.jit.script or trace.")
     is_parallel = isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel)
@@ -94,7 +94,7 @@ def _unwrapped(module: nn.Module) -> nn.Module:
 
 
 def _example_tensor(array: np.ndarray) -> torch.Tensor:
-    """numpy's float64 is rarely a choice."""
+    """Convert an array. float64 becomes float32, since it is numpy's default and seldom meant."""
     tensor = from_numpy(array, "An example input")
     return tensor.float() if tensor.dtype is torch.float64 else tensor
 

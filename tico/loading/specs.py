@@ -38,13 +38,13 @@ class InputSpec:
 
     @staticmethod
     def parse(text: str) -> "InputSpec":
-        """Also `x: float32[1, 3]`, as `inspect` prints it."""
+        """Parse `x=1x3:float32`, or `x: float32[1, 3]` as `inspect` prints it."""
         name, equals, rest = (part.strip(" '\"") for part in text.partition("=" if "=" in text else ":"))
         shape, colon, dtype = rest.partition(":")
         if typed := _TYPE_FIRST.fullmatch(rest):
             shape, colon, dtype = typed["shape"], ":", typed["dtype"]
         sizes = split_numbers(shape.strip().removeprefix("torch.Size"))
-        # 1,024 is one number to some, so a leading zero is refused.
+        # A leading zero is refused, since "1,024" may be meant as one number.
         if not equals or not name or not shape.strip() or not all(re.fullmatch("0|[1-9][0-9]{0,17}", n) for n in sizes):
             varies = {"-1", "?", "None", "N"} & set(sizes)
             hint = " For a size that varies, give an example and add --dynamic." if varies else ""

@@ -27,7 +27,7 @@ class Subject:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     program: ExportedProgram | None = None
-    """Only from a .pt2, whose examples may be missing."""
+    """It is set only for a .pt2, whose examples may be missing."""
     dynamic_shapes: Any = None
 
     @property
@@ -36,7 +36,7 @@ class Subject:
 
 
 def _positional_names(subject: Subject) -> list[str]:
-    """As `tt-export inspect` prints them: the examples for `*rest` are rest_0, rest_1 and so on."""
+    """The names that `tt-export inspect` prints. The examples for `*rest` are rest_0, rest_1 and so on."""
     parameters = inspect.signature(subject.module.forward).parameters.values()
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "args")

@@ -7,7 +7,7 @@ from torch.export import ExportedProgram
 
 from tico.errors import ExportError, TicoError
 from tico.passes._editing import infer_example, needs_code
-from tico.passes._trace import Snapshot
+from tico.passes._trace import ProgramListing
 from tico.passes.base import PassBase, PassResult
 
 _MOST_ROUNDS = 50
@@ -30,7 +30,7 @@ def _refresh_examples(program: ExportedProgram) -> None:
 
 
 def _is_ours(one: PassBase) -> bool:
-    return type(one).__module__.startswith(f"{__package__}.")
+    return type(one).__module__.startswith("tico.passes.")
 
 
 def _run(one: PassBase, program: ExportedProgram) -> bool:
@@ -70,14 +70,14 @@ def run_passes(
 
 
 def _to_fixed_point(program: ExportedProgram, passes: Sequence[PassBase], trace: Callable[[str], None] | None) -> None:
-    before = Snapshot(program) if trace else None
+    before = ProgramListing(program) if trace else None
     for round_ in range(1, _MOST_ROUNDS + 1):
         changed = []
         for one in passes:
             if _run(one, program):
                 changed.append(one.name)
             if trace and before:
-                after = Snapshot(program)
+                after = ProgramListing(program)
                 changes = after.changes_since(before)
                 if changes or round_ == 1:
                     trace("\n".join([f"{one.name}, round {round_}:{'' if changes else ' no change'}", *changes]))

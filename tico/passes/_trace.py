@@ -14,7 +14,7 @@ def _fingerprint(tensor: Tensor) -> str:
     return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}, checksum {digest.hexdigest()[:8]}"
 
 
-class Snapshot:
+class ProgramListing:
     def __init__(self, program: ExportedProgram) -> None:
         stored = {**program.state_dict, **program.constants}
         self._lines = {
@@ -26,6 +26,6 @@ class Snapshot:
             },
         }
 
-    def changes_since(self, old: "Snapshot") -> list[str]:
+    def changes_since(self, old: "ProgramListing") -> list[str]:
         gone = [f"  - {name} = {text}" for name, text in old._lines.items() if self._lines.get(name) != text]
         return gone + [f"  + {name} = {text}" for name, text in self._lines.items() if old._lines.get(name) != text]

@@ -52,9 +52,9 @@ class RemoveNop(PassBase):
         copies_matter = not is_functional(exported_program) or calls(exported_program, READ_MEMORY)
         tests = _SAME_MEMORY if copies_matter else _SAME_MEMORY | _COPIES
         nops = [node for node in calls(exported_program, tests) if tests[node.target](node)]
-        relaid = any(node.target in _COPIES and not example(node.args[0]).is_contiguous() for node in nops)
+        strides_changed = any(node.target in _COPIES and not example(node.args[0]).is_contiguous() for node in nops)
         replace(exported_program, {node: node.all_input_nodes[0] for node in nops})
-        if relaid:
+        if strides_changed:
             # A view may have relied on a copy that made its input contiguous.
             for node in calls(exported_program, VIEWS):
                 node.target = aten.reshape.default

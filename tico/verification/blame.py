@@ -119,9 +119,9 @@ class Export:
         def missing(program: ExportedProgram) -> int:
             return len(origins - {node.name for node in program.graph.nodes})
 
-        program = decomposed(self.captured, ours=True)
+        program = decomposed(self.captured, just_captured=True)
         if missing(program):
-            return min(program, decomposed(self.captured, ours=False), key=missing)
+            return min(program, decomposed(self.captured, just_captured=False), key=missing)
         return program
 
     @cached_property

@@ -80,7 +80,7 @@ def _transposed(
         operands = to_image(g, x), to_image(g, g.move_axis(weight, 0, 1)), bias
         image = g.op(ops.TRANSPOSE_CONV, *operands, stride=(1, *stride)[-2:], padding=((0, 0), *cuts)[-2:])
         return from_image(g, image, x.rank)
-    # What TRANSPOSE_CONV lacks is a plain convolution of the spread-out input with the mirrored kernel.
+    # Where TRANSPOSE_CONV cannot do it, use a plain convolution of the spread-out input with the mirrored kernel.
     inputs, outputs, *kernel = weight.shape
     grouped = g.reshape(weight, (groups, inputs // groups, outputs, product(kernel)))
     mirrored = g.op(ops.REVERSE_V2, g.move_axis(grouped, 1, 2), axis=3)

@@ -36,7 +36,7 @@ def ones(g: Converting, *shape: Any, **options: Any) -> Value:
 @converts(*overloads("kaiser_window kaiser_window.periodic kaiser_window.beta"))
 @converts(*overloads("hamming_window.periodic_alpha hamming_window.periodic_alpha_beta"))
 def computed_now(g: Converting, *numbers: Any, **options: Any) -> Value:
-    """A tensor that follows from plain numbers is PyTorch's own, to the last bit."""
+    """Let PyTorch compute a tensor that depends only on plain numbers, so that it matches to the last bit."""
     require(not any(isinstance(number, Sym) for number in numbers), "it needs fixed sizes and bounds")
     function: Any = g.call.target
     return g.tensor(function(*numbers, dtype=g.result.dtype.to_torch()))
@@ -58,7 +58,7 @@ converts(aten.arange.default)(lambda g, end, **options: arange(g, 0, end))
 
 @converts(*overloads("linspace.Tensor_Tensor linspace.Tensor_Scalar linspace.Scalar_Tensor"))
 def linspace(g: Converting, start: Any, end: Any, steps: int, **options: Any) -> Value:
-    """From both ends towards the middle, as PyTorch does, so that the ends are exact."""
+    """Count from both ends towards the middle, as PyTorch does, so that the ends are exact."""
     dtype = g.result.dtype
     require(dtype.is_float, "integer steps between tensors would depend on float rounding; ask for a float dtype")
     start, end = (g.widen(operand(g, x, dtype)) for x in (start, end))

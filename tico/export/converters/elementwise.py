@@ -143,7 +143,7 @@ def copysign(g: Builder, a: Value, b: Value) -> Value:
 
 @binary("hypot")
 def hypot(g: Builder, a: Value, b: Value) -> Value:
-    """Scaled by the larger operand, so that no square overflows."""
+    """The operands are divided by the larger one, so that no square overflows."""
     x, y = (g.op(ops.ABS, g.widen(value)) for value in (a, b))
     large, small = g.op(ops.MAXIMUM, x, y), g.op(ops.MINIMUM, x, y)
     ratio = g.select(g.equal(large, 0), 0, g.div(small, large))

@@ -53,7 +53,7 @@ def formula(names: str) -> Callable[[Formula], Formula]:
 
 def _logarithm(base: int) -> Formula:
     def body(g: Builder, x: Value) -> Value:
-        """Whole at powers of the base, as PyTorch's is, since models take its floor."""
+        """The result is exact at powers of the base, as PyTorch's is, since models take its floor."""
         estimate = g.div(g.op(ops.LOG, x), math.log(base))
         whole = g.op(ops.ROUND, estimate)
         return g.select(g.equal(g.binary(ops.POW, base, whole), x), whole, estimate)

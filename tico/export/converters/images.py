@@ -18,7 +18,7 @@ def per_axis(numbers: Sequence[int] | int, count: int) -> tuple[int, ...]:
 
 
 def to_image(g: Builder, x: Value) -> Value:
-    """Channels last, with [N, C, L] as [N, 1, L, C]."""
+    """Move the channels last. [N, C, L] becomes [N, 1, L, C]."""
     x = g.move_axis(x, 1, -1)
     return g.unsqueeze(x, 1) if x.rank == 3 else x
 
@@ -57,7 +57,7 @@ def positive(pairs: Pairs) -> tuple[tuple[Dim, Dim], ...]:
 
 
 def crop(g: Builder, x: Value, pairs: Pairs) -> Value:
-    """Cut off the last axes what negative padding asks for."""
+    """Apply the negative amounts of a padding, by slicing the last axes."""
     cuts = positive([(-before, -after) for before, after in on_last_axes(x, pairs)])
     return g.slice(x, [before for before, _ in cuts], [size - sum(cut) for size, cut in zip(x.shape, cuts)])
 
@@ -72,7 +72,7 @@ def along(g: Builder, vector: Value, axis: int, rank: int) -> Value:
 
 
 def spread(g: Builder, x: Value, axis: int, step: int) -> Value:
-    """With `step - 1` zeros after each element."""
+    """Insert `step - 1` zeros after each element."""
     if step == 1:
         return x
     column = g.unsqueeze(x, axis + 1)

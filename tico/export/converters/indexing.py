@@ -10,7 +10,7 @@ def is_mask(index: Value) -> bool:
 
 
 def wrapped(g: Builder, index: Value, size: Dim) -> Value:
-    """With negative indices counted from the end."""
+    """Resolve negative indices, which count from the end."""
     return g.select(g.less(index, 0), g.add(index, size), index)
 
 

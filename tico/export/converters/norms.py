@@ -14,7 +14,7 @@ _HIDDEN_UPDATE = "it updates its running statistics in place; call .eval() first
 
 
 def _rows(g: Converting, x: Value, count: int) -> Value:
-    """With the last `count` axes as one."""
+    """Flatten the last `count` axes into one."""
     return g.reshape(x, (*x.shape[: x.rank - count], product(x.shape[x.rank - count :])))
 
 
@@ -77,7 +77,7 @@ def rms_norm(g: Converting, x: Value, shape: list[Dim], weight: Value | None, ep
 
 
 def _scale_and_shift(g: Converting, x: Value, scale: Value | None, shift: Value | None) -> Value:
-    """By a number for each channel."""
+    """Scale and shift `x` by a number for each channel."""
     dtype = x.dtype
     for op, vector in ((ops.MUL, scale), (ops.ADD, shift)):
         if vector:

@@ -10,7 +10,7 @@ from tico.ir import Dim, DType, Op, Value, ops
 from tico.ir.dims import bounds, is_static, maximum, product
 
 
-class Window(NamedTuple):
+class PoolAxis(NamedTuple):
     """How a pool moves along one axis."""
 
     taps: int = 1
@@ -21,7 +21,7 @@ class Window(NamedTuple):
     """How far `ceil_mode` lets the last window reach past the padding."""
 
 
-class Table(NamedTuple):
+class Taps(NamedTuple):
     """For one axis, [windows, taps]: the pixels that each window reads, and which of its taps count.
 
     A tap that does not count repeats the window's first pixel.
@@ -32,26 +32,26 @@ class Table(NamedTuple):
 
 
 def _spatial_rank(g: Converting) -> int:
-    """The operator's name says it, as in avg_pool2d."""
+    """The number of spatial axes, from the operator's name, as in avg_pool2d."""
     return int(str(g.call.target).partition("pool")[2][0])
 
 
 def _windows(
     g: Converting, x: Value, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil: bool
-) -> list[Window]:
+) -> list[PoolAxis]:
     count = _spatial_rank(g)
     numbers = (per_axis(item, count) for item in (kernel, stride or kernel, dilation, padding))
     windows = []
     for old, new, taps, step, gap, pad in zip(x.shape[-count:], g.result.shape[-count:], *numbers):
         reach = (new - 1) * step + gap * (taps - 1) + 1
-        windows.append(Window(taps, step, gap, pad, maximum(reach - old - 2 * pad, 0) if ceil else 0))
+        windows.append(PoolAxis(taps, step, gap, pad, maximum(reach - old - 2 * pad, 0) if ceil else 0))
     return windows
 
 
-def _pool(g: Converting, op: Op, x: Value, windows: Sequence[Window]) -> Value:
-    def apply(image: Value, *given: Window | None) -> Value:
-        sides = [side or Window() for side in given]
-        if all(side == Window() for side in sides):
+def _pool(g: Converting, op: Op, x: Value, windows: Sequence[PoolAxis]) -> Value:
+    def apply(image: Value, *given: PoolAxis | None) -> Value:
+        sides = [side or PoolAxis() for side in given]
+        if all(side == PoolAxis() for side in sides):
             return image
         taps, steps, gaps, _, _ = zip(*sides)
         padding = tuple((side.pad, side.pad + side.overhang) for side in sides)
@@ -62,7 +62,7 @@ def _pool(g: Converting, op: Op, x: Value, windows: Sequence[Window]) -> Value:
     return g.cast(on_planes(g, g.widen(x) if twice_rounded else x, windows, apply), x.dtype)
 
 
-def _tables(g: Converting, x: Value, windows: Sequence[Window]) -> list[Table]:
+def _tables(g: Converting, x: Value, windows: Sequence[PoolAxis]) -> list[Taps]:
     tables = []
     for old, new, window in zip(x.shape[-len(windows) :], g.result.shape[-len(windows) :], windows):
         require(window.pad == 0 or bounds(old)[0] >= window.gap, "a window may hold nothing but padding")
@@ -70,11 +70,11 @@ def _tables(g: Converting, x: Value, windows: Sequence[Window]) -> list[Table]:
         pixels = g.add(starts, g.mul(g.iota(window.taps), window.gap))
         inside = g.binary(ops.LOGICAL_AND, g.greater(pixels, -1), g.less(pixels, old))
         first = g.binary(ops.MAXIMUM, starts, g.binary(ops.FLOOR_MOD, starts, window.gap))
-        tables.append(Table(g.select(inside, pixels, first), inside))
+        tables.append(Taps(g.select(inside, pixels, first), inside))
     return tables
 
 
-def _adaptive_tables(g: Converting, x: Value, count: int) -> list[Table]:
+def _adaptive_tables(g: Converting, x: Value, count: int) -> list[Taps]:
     tables = []
     for old, new in zip(x.shape[-count:], g.result.shape[-count:]):
         scaled = g.unsqueeze(g.mul(g.iota(new), old), 1)
@@ -82,11 +82,11 @@ def _adaptive_tables(g: Converting, x: Value, count: int) -> list[Table]:
         ends = g.binary(ops.FLOOR_DIV, g.add(scaled, old + new - 1), new)
         pixels = g.add(starts, g.iota((old + 2 * new - 2) // new))
         inside = g.less(pixels, ends)
-        tables.append(Table(g.select(inside, pixels, starts), inside))
+        tables.append(Taps(g.select(inside, pixels, starts), inside))
     return tables
 
 
-def _even_windows(g: Converting, x: Value, count: int) -> list[Window] | None:
+def _even_windows(g: Converting, x: Value, count: int) -> list[PoolAxis] | None:
     """An adaptive pool as a plain one, where its windows are alike and evenly spaced."""
     sizes = tuple(zip(x.shape[-count:], g.result.shape[-count:]))
     if not is_static(sizes):
@@ -97,18 +97,18 @@ def _even_windows(g: Converting, x: Value, count: int) -> list[Window] | None:
         taps, step = spans[0][1], max(old // new, 1)
         if spans != [(i * step, i * step + taps) for i in range(new)]:
             return None
-        windows.append(Window(taps, step))
+        windows.append(PoolAxis(taps, step))
     return windows
 
 
-def _largest(g: Converting, x: Value, tables: Sequence[Table]) -> Value:
+def _largest(g: Converting, x: Value, tables: Sequence[Taps]) -> Value:
     for axis, table in enumerate(tables, x.rank - len(tables)):
         x = g.reduce(ops.REDUCE_MAX, gather_table(g, x, table.pixels, axis), [axis + 1])
     return x
 
 
-def _places_of_largest(g: Converting, x: Value, tables: Sequence[Table]) -> Value:
-    """As PyTorch picks them: the last NaN of a window, or else the first of its largest."""
+def _places_of_largest(g: Converting, x: Value, tables: Sequence[Taps]) -> Value:
+    """The indices of a max pool, as PyTorch picks them: a window's last NaN, or else its first maximum."""
     first_axis = x.rank - len(tables)
     total = product(x.shape[first_axis:])
     places = g.broadcast_to(g.reshape(g.iota(total), x.shape[first_axis:]), x.shape)
@@ -124,8 +124,8 @@ def _places_of_largest(g: Converting, x: Value, tables: Sequence[Table]) -> Valu
     return g.cast(places, DType.INT64)
 
 
-def _sums(g: Converting, x: Value, tables: Sequence[Table]) -> tuple[Value, Value]:
-    """Of each window, and how many pixels it has."""
+def _sums(g: Converting, x: Value, tables: Sequence[Taps]) -> tuple[Value, Value]:
+    """The sum of each window, and how many pixels it has."""
     sizes = g.constant(1, x.dtype)
     for axis, table in enumerate(tables, x.rank - len(tables)):
         counts = g.reshape(table.counts, (*table.counts.shape, *[1] * (x.rank - 1 - axis)))

@@ -66,7 +66,7 @@ def _fits(x: Any, dtype: DType) -> bool:
 
 
 def working_dtype(result: DType, *operands: Any) -> DType:
-    """Beside half floats, a scalar is not rounded to half first: the work is then done in float32."""
+    """The dtype to compute in: float32 where a scalar operand would be rounded by the result's half float."""
     return DType.FLOAT32 if result.is_half and not all(_fits(x, result) for x in operands) else result
 
 

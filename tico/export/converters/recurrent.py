@@ -15,8 +15,8 @@ Cell = Callable[[Converting, Value, Value, State], State]
 """From the projected input, the projected hidden state and the state, to the next state."""
 
 
-class Weights(NamedTuple):
-    """Of one layer in one direction."""
+class LayerWeights(NamedTuple):
+    """The weights of one layer in one direction."""
 
     input: Value
     hidden: Value
@@ -56,7 +56,7 @@ _CELLS: dict[str, Cell] = {
 }
 
 
-def _step(g: Converting, projected: Value, state: State, weights: Weights) -> State:
+def _step(g: Converting, projected: Value, state: State, weights: LayerWeights) -> State:
     cell = _CELLS[str(g.call.target).split(".")[1].removesuffix("_cell")]
     hidden, *rest = cell(g, projected, _linear(g, state[0], weights.hidden, weights.hidden_bias), state)
     return [_linear(g, hidden, weights.projection) if weights.projection else hidden, *rest]
@@ -71,7 +71,7 @@ def _stack(g: Converting, parts: Sequence[Value]) -> Value:
     return g.reshape(g.concat(parts, 0), (len(parts), *parts[0].shape))
 
 
-def _sweep(g: Converting, x: Value, state: State, weights: Weights, backwards: bool) -> tuple[Value, State]:
+def _sweep(g: Converting, x: Value, state: State, weights: LayerWeights, backwards: bool) -> tuple[Value, State]:
     """`x` is [steps, batch, features]."""
     steps, batch, features = x.shape
     projected = _linear(g, g.reshape(x, (steps * batch, features)), weights.input, weights.input_bias)
@@ -106,7 +106,7 @@ def recurrent(
         for direction in range(directions):
             index = layer * directions + direction
             own: list[Any] = parameters[index * each : (index + 1) * each]
-            weights = Weights(*own) if has_biases else Weights(own[0], own[1], None, None, *own[2:])
+            weights = LayerWeights(*own) if has_biases else LayerWeights(own[0], own[1], None, None, *own[2:])
             output, final = _sweep(g, x, [_at(g, start, index) for start in starts], weights, bool(direction))
             outputs.append(output)
             finals.append(final)
@@ -116,6 +116,6 @@ def recurrent(
 
 @converts(aten.lstm_cell.default, aten.gru_cell.default, aten.rnn_tanh_cell.default, aten.rnn_relu_cell.default)
 def recurrent_cell(g: Converting, x: Value, state: Value | list[Value], *parameters: Any) -> Value | State:
-    weights = Weights(*parameters)
+    weights = LayerWeights(*parameters)
     projected = _linear(g, x, weights.input, weights.input_bias)
     return _step(g, projected, state, weights) if isinstance(state, list) else _step(g, projected, [state], weights)[0]

@@ -15,7 +15,7 @@ from tico.ir.dims import is_static
 from tico.passes._editing import arguments, example
 from tico.passes._resize_ops import GATHER_PIXELS, RESIZE, UPSAMPLES, picked_pixels
 
-Weights = Callable[[Builder, Value], dict[int, Value]]
+Interpolation = Callable[[Builder, Value], dict[int, Value]]
 """From how far a place lies past a pixel, to the weight of each neighbour by its offset from that pixel."""
 
 _CUBIC_A = -0.75
@@ -72,7 +72,7 @@ def gather_pixels(g: Converting, x: Value, *pixels: list[int]) -> Value:
 
 
 def _probed_pixels(g: Converting, x: Value) -> list[list[int]] | None:
-    """What `picked_pixels` finds for two dimensions, for one or three."""
+    """Like `picked_pixels`, but for an upsampling in one or three dimensions."""
     if not is_static(x.shape[2:]) or len(g.call.all_input_nodes) > 1:
         return None
     fake, *rest = fx.map_arg(arguments(g.call), example)
@@ -97,7 +97,7 @@ def _subsample(g: Converting, x: Value, factors: Sequence[float | None], centres
 @converts(*UPSAMPLES, *overloads("upsample_nearest1d upsample_nearest3d", also="vec"))
 @converts(*overloads("_upsample_nearest_exact1d _upsample_nearest_exact3d", also="vec"))
 def upsample_nearest(g: Converting, x: Value, size: Any, *scales: Any) -> Value:
-    """In two dimensions, what the pass has left: dynamic sizes, or everything if it is switched off."""
+    """In two dimensions this gets only what LowerToResizeNearestNeighbor has left, such as dynamic sizes."""
     centres = "exact" in str(g.call.target)
     pixels = picked_pixels(g.call) if x.rank == 4 else _probed_pixels(g, x)
     if pixels is None:
@@ -119,7 +119,7 @@ def _places(g: Converting, old: Dim, new: Dim, factor: float | None, align_corne
     return g.sub(g.mul(g.add(pixels, 0.5), scale), 0.5)
 
 
-def _blend(g: Converting, x: Value, axis: int, places: Value, weights: Weights) -> Value:
+def _blend(g: Converting, x: Value, axis: int, places: Value, weights: Interpolation) -> Value:
     below = g.op(ops.FLOOR, places)
     terms = []
     for offset, weight in weights(g, g.sub(places, below)).items():
@@ -136,7 +136,7 @@ def _is_stored(x: Value) -> bool:
 
 
 def _by_matrices(g: Converting, x: Value, align_corners: bool, factors: Sequence[float | None]) -> Value:
-    """A product on each side with what PyTorch makes of an identity matrix.
+    """Resize by a matrix product on each side. Each matrix is PyTorch's resize of an identity matrix.
 
     Zeros in the matrices let one NaN or infinity reach its whole plane, further than in PyTorch.
     """

@@ -14,7 +14,7 @@ def _rows(g: Builder, x: Value, dim: int) -> Value:
 
 
 def _rising(g: Builder, rows: Value) -> list[Value]:
-    """Reversed before and after a falling sort. Negating would misplace NaN, and overflow an integer."""
+    """Sort upwards by reversing around a descending sort. Negating would misplace NaN, and overflow an integer."""
     axis, count = rows.rank - 1, rows.shape[-1]
     values, places = g.node(ops.TOPK_V2, g.op(ops.REVERSE_V2, rows, axis=axis), k=count).outputs
     return [g.op(ops.REVERSE_V2, result, axis=axis) for result in (values, g.sub(count - 1, places))]
@@ -30,7 +30,7 @@ def _results(g: Converting, rows: list[Value], dim: int) -> list[Value]:
 
 @converts(aten.topk.default)
 def topk(g: Converting, x: Value, k: Dim, dim: int, largest: bool, sorted: bool = True) -> list[Value]:
-    """In order even where `sorted` leaves that open."""
+    """The result is sorted even where `sorted` is false."""
     rows = _rows(g, x, dim)
     k = k if x.rank else 1
     if largest:

@@ -11,7 +11,7 @@ from tico.ir.ops.declare import with_dim
 
 
 def checked(g: Builder, index: Value, size: Dim) -> Value:
-    """As int32. Running fails for an index out of range, which arithmetic on it could otherwise hide."""
+    """The index as int32, with a range check at run time. Arithmetic on it could otherwise hide a bad index."""
     for reader in index.uses:  # every layer of a model writes its cache at the same places
         count = reader.inputs[0].made_by(ops.RANGE)
         is_iota = count is not None and count.attrs == {"start": 0, "limit": size, "delta": 1}

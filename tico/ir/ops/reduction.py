@@ -37,7 +37,7 @@ REDUCE_ANY = declare("REDUCE_ANY", _booleans)
 REDUCE_ALL = declare("REDUCE_ALL", _booleans)
 REDUCTIONS = {SUM, MEAN, REDUCE_MAX, REDUCE_MIN, REDUCE_PROD, REDUCE_ANY, REDUCE_ALL}
 
-ARG_MAX = declare("ARG_MAX", _position)  # the first of equals
+ARG_MAX = declare("ARG_MAX", _position)  # in a tie, the lowest index
 ARG_MIN = declare("ARG_MIN", _position)
 
 
@@ -49,7 +49,7 @@ def CUMSUM(x: Value, *, axis: int) -> Type:
 
 @builtin
 def TOPK_V2(x: Value, *, k: Dim) -> list[Type]:
-    """The `k` largest on the last axis and their indices, in falling order. Of equals, the first comes first."""
+    """The `k` largest on the last axis and their indices, in falling order. In a tie the lower index comes first."""
     _numbers(x, axes=(x.rank - 1,))
     expect(not surely_at_most(k, -1) and not surely_at_most(x.shape[-1] + 1, k), f"it has no {k} largest")
     return [Type((*x.shape[:-1], k), x.dtype), Type((*x.shape[:-1], k), DType.INT32)]
@@ -57,13 +57,13 @@ def TOPK_V2(x: Value, *, k: Dim) -> list[Type]:
 
 @builtin
 def SOFTMAX(x: Value, *, beta: float = 1.0) -> Type:
-    """Of `beta * x`, on the last axis."""
+    """The softmax of `beta * x`, on the last axis."""
     expect(x.rank > 0 and x.dtype.is_float, "it takes floats with an axis")
     return x.type
 
 
 @builtin
 def LOG_SOFTMAX(x: Value) -> Type:
-    """On the last axis."""
+    """The logarithm of the softmax, on the last axis."""
     expect(x.rank > 0 and x.dtype.is_float, "it takes floats with an axis")
     return x.type

@@ -117,20 +117,20 @@ def TRANSPOSE_CONV(
 def MAX_POOL_2D(
     x: Value, *, kernel: Ints, stride: Ints, dilation: Ints = (1, 1), padding: Padding = NO_PADDING
 ) -> Type:
-    """The padding never wins. PyTorch's `ceil_mode` arrives as more padding after."""
+    """Padding counts as -inf. PyTorch's `ceil_mode` is converted to more padding at the end."""
     expect(x.dtype.is_float, "it takes floats")
     return Type((*_windows(x, kernel, stride, dilation, padding), x.shape[-1]), x.dtype)
 
 
 @builtin
 def AVERAGE_POOL_2D(x: Value, *, kernel: Ints, stride: Ints, padding: Padding = NO_PADDING) -> Type:
-    """The padding is never counted. PyTorch's `count_include_pad` arrives as a PAD before."""
+    """The padding is never counted. PyTorch's `count_include_pad` is converted to a PAD before the pool."""
     expect(x.dtype.is_float, "it takes floats")
     return Type((*_windows(x, kernel, stride, (1, 1), padding), x.shape[-1]), x.dtype)
 
 
 def same_padding(sizes: Shape, kernel: Shape, stride: Ints, dilation: Ints) -> Padding:
-    """What Circle's SAME comes to: enough for ceil(size / stride) windows, with the odd one after."""
+    """Circle's SAME padding: enough for ceil(size / stride) windows. An odd pixel goes at the end."""
     totals = [
         maximum((ceildiv(size, step) - 1) * step + gap * (taps - 1) + 1 - size, 0)
         for size, taps, step, gap in zip(sizes, kernel, stride, dilation)

@@ -1,6 +1,6 @@
-"""Builtins on types and ranks that LiteRT refuses, aborts on or gets wrong, as others that it takes.
+"""Decompositions for the types and ranks of builtins that LiteRT refuses, aborts on or gets wrong.
 
-Each is exact, and only a file holds them. Left as they are, and so refused by LiteRT: float64, integer POW outside
+Each is exact, and only a file holds them. These have none, so LiteRT refuses them: float64, integer POW outside
 int32, and BITWISE_XOR and RIGHT_SHIFT in int64.
 """
 
@@ -108,7 +108,7 @@ def high_rank_pad(g: Builder, x: Value, *, padding: Padding, value: float) -> Va
 
 @spells(ops.BATCH_MATMUL, only_in_files=True)
 def integer_matmul(g: SpellingBuilder, a: Value, b: Value, *, adjoint_lhs: bool, adjoint_rhs: bool) -> Value | None:
-    """All the products at once, unless they are known to fill the memory."""
+    """Multiply all pairs and sum them, unless there are known to be too many products."""
     products = g.spelled.output.numel * a.shape[-2 if adjoint_lhs else -1]
     if not a.dtype.is_integer or surely_at_most(_MOST_PRODUCTS, products):
         return None

@@ -13,7 +13,7 @@ from tico.lowering.fusion.qkv import fuse_qkv
 from tico.lowering.fusion.query_scale import scale_query_weights
 from tico.lowering.fusion.residual import fuse_residual
 from tico.lowering.fusion.rotary import fuse_rotary
-from tico.lowering.fusion.sequence_first import merge_batch_first, part_batch_from_heads, project_batch_first
+from tico.lowering.fusion.sequence_first import merge_batch_first, project_batch_first, split_batch_from_heads
 from tico.lowering.fusion.transposes import (
     apply_before_transpose,
     merge_transposes,
@@ -51,7 +51,7 @@ def fuse(graph: Graph, precision: str) -> None:
     decoding = [] if precision == "fp32" else [fuse_decoding(graph)]
     stages = [
         PATTERNS,
-        [fuse_into_weights, fuse_rotary, part_batch_from_heads],
+        [fuse_into_weights, fuse_rotary, split_batch_from_heads],
         [project_batch_first, merge_batch_first, transpose_before_constants],
         [find_heads, *([] if precision == "fp32" else _FOR_ATTENTION_KERNEL)],
         [fuse_qkv, *decoding, merge_heads, apply_before_transpose, merge_transposes, fuse_activation, fuse_residual],

@@ -71,7 +71,7 @@ def _last_visible(mask: Value, room: int) -> Value | None:
 
 
 def _update_of(graph: Graph, cache: Value, attention: Node, position: Value) -> Node | None:
-    """What makes `cache`, if it writes one row of a state at `position` and may do so in place."""
+    """The node that makes `cache`, if it writes one row of a state at `position` and may do so in place."""
     update = cache.made_by(ops.DYNAMIC_UPDATE_SLICE)
     if update is None or cache.uses != {attention: 1, graph.end: 1}:
         return None

@@ -10,7 +10,7 @@ from tico.lowering.specs import round_up
 
 
 def _widened(g: Builder, x: Value, axis: int, size: int) -> Value:
-    """With zeros, which add nothing to a product."""
+    """Pad `x` on one axis with zeros, which add nothing to a product."""
     return g.pad(x, [(0, size - x.shape[axis] if i == axis else 0) for i in range(x.rank)], 0)
 
 
@@ -41,7 +41,7 @@ def pad_heads(g: Rewriter, node: Node) -> Value | None:
 
 @rewrites(ops.PAD)
 def cancel_unpad(g: Builder, node: Node) -> Value | None:
-    """What attention gives for values padded with zeros is padded with zeros already.
+    """Drop an unpad and a pad between two attentions: values padded with zeros give a result padded with zeros.
 
     Before: z = pad(attention(q, k, pad(v))[..., :20])
     After:  z = attention(q, k, pad(v))

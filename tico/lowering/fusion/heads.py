@@ -12,7 +12,7 @@ _ON_THE_WAY = (ROTARY, ops.RMS_NORM, ops.LAYER_NORM, ops.CONCATENATION, ops.DYNA
 
 @rewrites(*REARRANGEMENTS)
 def find_heads(g: Builder, node: Node) -> Value | None:
-    """Name the cut, however it is spelled.
+    """Find the split of a projection into heads, whichever reshapes, slices and transposes it is written in.
 
     Before: k = y[..., 64:128].reshape(B, S, 2, 32).transpose(1, 2)
     After:  k = heads(y, start=64, shape=[B, 2, S, 32])
@@ -66,7 +66,7 @@ def projection_of(g: Builder, heads: Node) -> tuple[Node, Value, Value] | None:
 
 
 def project(g: Builder, layer: Node, weight: Value, bias: Value, has_bias: bool) -> Value:
-    """`layer` with another weight, still under its own source line."""
+    """Copy `layer` with another weight. The copy keeps the layer's source line."""
     source, g.source = g.source, layer.source
     result = g.again(layer, layer.inputs[0], weight, *[bias] * has_bias)
     g.source = source

@@ -49,7 +49,7 @@ def _family(node: Node) -> list[Node]:
 
 
 def _packed(g: Builder, family: list[Node]) -> Value | None:
-    """Q, K and V side by side."""
+    """One tensor with Q, K and V side by side, or None if their projections cannot be joined."""
     first = family[0].inputs[0]
     q, k, v = (member.output.shape[1] * member.output.shape[3] for member in family)
     places = [(member.inputs[0], member.attrs["start"]) for member in family]

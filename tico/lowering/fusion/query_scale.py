@@ -9,7 +9,7 @@ from tico.lowering.fusion.heads import project, projection_of
 
 @rewrites(ops.ATTENTION)
 def scale_query_weights(g: Builder, node: Node) -> Value | None:
-    """At any scale but 1, ttnn spends a launch in every layer on dividing the mask by it.
+    """Scale the query weights. At any scale but 1, ttnn spends a launch in every layer on dividing the mask.
 
     Before: y = attention(heads(linear(x, w)), k, v, mask, scale=s)
     After:  y = attention(heads(linear(x, w * s)), k, v, mask, scale=1)

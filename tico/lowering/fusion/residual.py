@@ -9,7 +9,7 @@ from tico.rewrites.match import plain
 
 @rewrites(ops.LAYER_NORM, ops.RMS_NORM)
 def fuse_residual(g: Builder, node: Node) -> Value | None:
-    """Let the norm add, where nothing else reads the sum.
+    """Let the norm add the residual, if nothing else reads the sum.
 
     Before: y = layer_norm(x + r)
     After:  y = layer_norm(x, residual=r)

@@ -1,6 +1,6 @@
 """torch's MultiheadAttention works on [sequence, batch, width]: tiles pad the batch to 32, and no head kernel fits.
 
-These put the batch first around the attention. The transposes that they leave cancel against `batch_first=True`.
+These rewrites put the batch first around the attention. The new transposes cancel against `batch_first=True`.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ _SWAP = (1, 0, 2)
 
 
 @rewrites(ops.ATTENTION)
-def part_batch_from_heads(g: Builder, node: Node) -> Value | None:
+def split_batch_from_heads(g: Builder, node: Node) -> Value | None:
     """Keep the batch and the heads on axes of their own, so that strides can describe the cut.
 
     Before: q = y.reshape(S, B * H, D).transpose(0, 1).reshape(1, B * H, S, D)
@@ -39,7 +39,7 @@ def part_batch_from_heads(g: Builder, node: Node) -> Value | None:
 
 
 def _uncut(x: Value) -> Value | None:
-    """The [S, B, H * D] that the heads `x` are all of."""
+    """The tensor [S, B, H * D] whose split into heads is `x`, if there is one."""
     view, (batch, heads, length, size) = view_of(x), x.static_shape
     source = before_reshapes(view.base)
     row = batch * heads * size

@@ -1,4 +1,4 @@
-"""A chain of reshapes, transposes and slices as one strided view, so that a pattern need not know its spelling."""
+"""A chain of reshapes, transposes and slices as one strided view, so that a pattern matches any such chain."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class View(NamedTuple):
     axes: Axes
 
     def walks(self, axes: Axes) -> bool:
-        """Whether it visits the elements of `base` in the order that `axes` do."""
+        """Whether this view visits the elements of `base` in the order that `axes` do."""
         return runs_of(self.axes) == runs_of(axes)
 
 
@@ -30,7 +30,7 @@ def view_of(x: Value, steps: int = _LONGEST_CHAIN) -> View:
     node = x.made_by(*REARRANGEMENTS) if steps and x.numel != 0 else None
     view = None
     if node is not None:
-        # Of several reshapes only the last counts, and one on the way may have no strides.
+        # Only the last of several reshapes counts. An earlier one might not be expressible in strides.
         source = before_reshapes(x) if node.op is ops.RESHAPE else node.inputs[0]
         view = _apply(node, view_of(source, steps - 1))
     shape = x.static_shape
@@ -57,7 +57,7 @@ def _apply(node: Node, view: View) -> View | None:
 
 
 def runs_of(axes: Axes) -> Axes:
-    """Without axes of one element, and with neighbours merged where one continues the other."""
+    """The same walk in the fewest axes: those of one element are dropped, and contiguous neighbours are merged."""
     runs: Axes = []
     for size, stride in axes:
         if size > 1 and runs and runs[-1][1] == size * stride:

@@ -13,7 +13,7 @@ _VIEWS = (ops.RESHAPE, ops.TRANSPOSE)
 
 
 def _stored(value: Value) -> Value:
-    """What the file would hold of a constant. A broadcast one is never stored in full."""
+    """The constant that the file would hold for `value`. A broadcast is stored as its operand."""
     broadcast = value.made_by(ops.BROADCAST_TO)
     return broadcast.inputs[0] if broadcast and is_static(value.shape) else value
 

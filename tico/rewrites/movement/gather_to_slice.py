@@ -5,7 +5,7 @@ from tico.ir.dims import is_static
 
 
 def _run_start(places: np.ndarray) -> int | None:
-    """Where the places start, if each follows the one before."""
+    """The first index, if the indices are consecutive."""
     flat = places.reshape(-1)
     return int(flat[0]) if (np.diff(flat) == 1).all() else None
 
@@ -18,7 +18,7 @@ def gather_to_slice(g: Builder, node: Node) -> Value | None:
     After:  y = reshape(slice(x, 2, 3), [1, 3, ...])
     """
     x, indices = node.inputs
-    # Of a constant, such as a table of positions, a slice would fold no better than the gather.
+    # A gather from a constant, such as a table of positions, is left to constant folding.
     if x.data or not indices.data or not indices.numel or node.attrs.get("batch_dims") or not is_static(x.shape):
         return None
     axis, picks = node.attrs.get("axis", 0), indices.data.array().astype(np.int64)

@@ -14,7 +14,7 @@ def _channels_first(rank: int) -> Perm:
 
 
 def _pending(value: Value) -> Perm | None:
-    """The permutation of the transpose that made `value`, if it is one that leaves channels-last order."""
+    """The permutation of the transpose that made `value`, if it goes from channels last to channels first."""
     node = value.made_by(ops.TRANSPOSE)
     perm = node.attrs["perm"] if node and value.rank >= 3 else None
     return perm if perm == _channels_first(value.rank) else None
@@ -89,7 +89,7 @@ def sink_transposes(g: Builder, node: Node) -> Value | None:
     pending = [perm for value in node.inputs if value.rank == rank and (perm := _pending(value))]
     if not pending:
         return None
-    # An image that is still NCHW, as in `x + conv(x)`, is one that a convolution has transposed or will.
+    # Transposing an NCHW operand, as in `x + conv(x)`, is usually free: a convolution needs that transpose too.
     costly = [value for value in node.inputs if not _is_free(value, rank)]
     if costly and (rank == 3 or len(costly) > len(pending) or any(value.data for value in costly)):
         return None

@@ -1,4 +1,4 @@
-"""Attention that a model spells out as matmul, softmax, matmul."""
+"""Attention that a model writes as matmul, softmax, matmul."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from tico.ir import Builder, Node, Value, ops, rewrites
 from tico.ir.dims import Shape, product
 from tico.rewrites.match import before_reshapes, either_order, plain, scaled
 
-_HIDES = -1e9
-"""A score this low gets no weight beside an ordinary one."""
-_ABSORBS = -1e30
-"""Adding a score to this changes nothing, so adding it is the same as putting it in the score's place."""
-_LONGEST_WAY = 8
+_MASKED_SCORE = -1e9
+"""Softmax gives a score this low no weight, if the row also has an ordinary score."""
+_SATURATED_SCORE = -1e30
+"""A score plus this number rounds to this number, so adding it is the same as `masked_fill` with it."""
+_MOST_STEPS = 8
 
 
 @dataclass
@@ -35,10 +35,10 @@ def fuse_attention(g: Builder, node: Node) -> Value | None:
     After:  y = attention(q, k, v, where(hidden, -inf, 0) + bias, scale)
     """
     weights, v = node.inputs
-    while (step := _renaming(weights)) is not None:
+    while (step := _reshape_or_cast(weights)) is not None:
         weights = step.inputs[0]
     softmax = weights.made_by(ops.SOFTMAX, alone=True)
-    scores = softmax and _scores(g, softmax.inputs[0], _LONGEST_WAY)
+    scores = softmax and _scores(g, softmax.inputs[0], _MOST_STEPS)
     if not softmax or not scores or softmax.attrs["beta"] != 1 or node.attrs["adjoint_lhs"]:
         return None
     outer = (scores.shape or scores.product.output.shape)[:-2]
@@ -61,8 +61,8 @@ def _swapped(g: Builder, x: Value) -> Value:
     return g.move_axis(x, -1, -2)
 
 
-def _renaming(x: Value) -> Node | None:
-    """A reshape of the leading axes, or a cast between floats."""
+def _reshape_or_cast(x: Value) -> Node | None:
+    """The producer of `x`, if it is a reshape of the leading axes or a cast between floats."""
     node = x.made_by(ops.RESHAPE, ops.CAST, alone=True)
     return node if node and node.inputs[0].shape[-2:] == x.shape[-2:] and node.inputs[0].dtype.is_float else None
 
@@ -72,7 +72,7 @@ def _scores(g: Builder, x: Value, steps: int) -> _Scores | None:
         return None
     if (node := x.made_by(ops.BATCH_MATMUL)) is not None:
         return _Scores(node)
-    if (node := _renaming(x)) is not None:
+    if (node := _reshape_or_cast(x)) is not None:
         return _scores(g, node.inputs[0], steps - 1)
     if (pair := scaled(x)) and pair[1] > 0 and (scores := _scores(g, pair[0], steps - 1)):
         scores.scale *= pair[1]
@@ -95,7 +95,7 @@ def _scores(g: Builder, x: Value, steps: int) -> _Scores | None:
 
 def _hiding_mask(g: Builder, select: Node, fill: Value, scores: _Scores) -> Value | None:
     """The mask to add in place of `masked_fill`."""
-    if fill.scalar is None or not fill.scalar <= _HIDES or (scores.masks and fill.scalar != -math.inf):
+    if fill.scalar is None or not fill.scalar <= _MASKED_SCORE or (scores.masks and fill.scalar != -math.inf):
         return None
-    sides = [g.constant(min(fill.scalar, _ABSORBS), fill.dtype), g.constant(0, fill.dtype)]
+    sides = [g.constant(min(fill.scalar, _SATURATED_SCORE), fill.dtype), g.constant(0, fill.dtype)]
     return g.select(select.inputs[0], *(sides if select.inputs[1] is fill else sides[::-1]))

@@ -10,7 +10,7 @@ from tico.rewrites.match import before_reshapes, scaled
 
 @rewrites(ops.ATTENTION)
 def absorb_scale(g: Builder, node: Node) -> Value | None:
-    """Take in a factor on the queries or the keys.
+    """Move a factor on the queries or the keys into attention's scale.
 
     Before: y = attention(q * 0.5, k, v, scale=1)
     After:  y = attention(q, k, v, scale=0.5)

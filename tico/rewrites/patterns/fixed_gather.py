@@ -11,7 +11,7 @@ from tico.ir import Builder, Node, Value, ops, rewrites
 
 @rewrites(ops.GATHER_ND)
 def drop_gather_in_order(g: Builder, node: Node) -> Value | None:
-    """Make it the reshape that it is.
+    """Replace a gather of every element in order with a reshape.
 
     Before: y = mask[arange(B)[:, None, None, None], arange(S)]
     After:  y = reshape(mask, [B, 1, 1, S])

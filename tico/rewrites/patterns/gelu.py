@@ -11,7 +11,7 @@ from tico.ir import Builder, Node, Value, ops, rewrites
 from tico.rewrites.match import is_about, plain, scaled, with_number
 
 _SLOPE = math.sqrt(2 / math.pi)
-# By the function in the middle: the coefficients of the polynomial inside it.
+# GELU is 0.5 * x * (1 + f(p(x))). For each f, these are the coefficients of the polynomial p.
 _INSIDE = {ops.TANH: [0, _SLOPE, 0, 0.044715 * _SLOPE], ops.ERF: [0, math.sqrt(0.5)]}
 _DEEPEST = 6
 

@@ -8,7 +8,7 @@ from tico.rewrites.match import before_reshapes, either_order, is_row, plain, wi
 
 @rewrites(ops.MUL, ops.DIV)
 def fuse_rms_norm(g: Builder, node: Node) -> Value | None:
-    """Find the norm itself.
+    """Find an RMS norm without its weight.
 
     Before: y = x * rsqrt(mean(x ** 2, -1, keepdim=True) + eps)
     After:  y = rms_norm(x, eps)
@@ -32,7 +32,7 @@ def _is_square(y: Value, x: Value) -> bool:
 
 @rewrites(ops.CAST)
 def narrow_rms_norm(g: Builder, node: Node) -> Value | None:
-    """The norm of half floats is computed in float32 anyway.
+    """Drop the casts around a norm of half floats, which is computed in float32 anyway.
 
     Before: y = rms_norm(x.float()).to(x.dtype)
     After:  y = rms_norm(x)

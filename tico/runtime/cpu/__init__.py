@@ -1,7 +1,7 @@
 """The `cpu` device: the Graph in its own dtypes, with torch kernels.
 
 On a Graph's first call, `fast` rewrites it, picks a kernel for each node, and decides which results overwrite an
-operand. Shapes and the kind of machine decide all of it, never a clock, so every call gives the same bits.
+operand. Those choices depend on shapes and on the kind of processor, never on timing, so results are repeatable.
 """
 
 from tico.runtime.cpu.runner import CpuBackend

@@ -12,20 +12,20 @@ _ALLOCATING = {
     *(ops.CONCATENATION, ops.PAD, ops.TILE, ops.REVERSE_V2, ops.CUMSUM, ops.ARG_MAX, ops.ARG_MIN, ops.RESIZE_BILINEAR),
     *(ops.GATHER, ops.GATHER_ND, ops.GATHER_ELEMENTS, ops.SCATTER_ND, ops.DYNAMIC_UPDATE_SLICE),
 }
-"""Their kernels give new memory, just enough. Any other operator's result is taken for a view of its operands."""
+"""These operators allocate exactly their result. Any other's result is assumed to be a view of its operands."""
 
 _REARRANGING = (ops.RESHAPE, ops.TRANSPOSE)
 
 
 class Aliases:
-    """`allocating` are further operators whose result nothing else holds."""
+    """Alias analysis of one Graph. `allocating` names more operators that allocate their result."""
 
     def __init__(self, graph: Graph, allocating: Collection[Op]) -> None:
         self._graph = graph
         self._roots: dict[Value, frozenset[Value]] = {}
-        """The new results whose memory a value may lie in."""
+        """For each value, the allocated results whose memory it may share."""
         self._whole: dict[Value, Value] = {}
-        """For a value that has each element of a new result once, that result."""
+        """For a value that is an allocated result, or a reshape or transpose of one, that result."""
         self._last_reader: dict[Value, Node] = {}
         for node in (*graph.nodes, graph.end):
             roots = frozenset().union(*(self._roots.get(value, ()) for value in node.inputs))
@@ -45,7 +45,7 @@ class Aliases:
         return not any(root in self._roots.get(other, ()) for other in node.inputs if other is not operand)
 
     def owned_results(self) -> set[int]:
-        """The places among the graph's results that can keep their memory."""
+        """The indices of the graph's results that can be returned without a copy."""
         owners: dict[Value, int] = {}
         for place, value in enumerate(self._graph.end.inputs):
             if value in self._whole:

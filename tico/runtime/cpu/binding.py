@@ -1,27 +1,27 @@
-"""What a node becomes in a schedule."""
+"""A node with the kernel that was chosen for it."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from tico.ir import Node, Value
 from tico.kernels import bind
-from tico.runtime.cpu.weights import Weights
+from tico.runtime.cpu.weights import PackedWeights
 from tico.runtime.host import HostState
 
 
 class Context(NamedTuple):
     """What the schedules of one session share."""
 
-    weights: Weights
+    weights: PackedWeights
     state: HostState
 
 
-class Call(NamedTuple):
+class BoundKernel(NamedTuple):
     node: Node
     kernel: Callable[..., Any]
     operands: Sequence[Value]
-    """What the kernel takes. It holds the node's other inputs itself."""
+    """The values that are passed to the kernel. It has captured the node's other inputs, such as weights."""
 
 
-def plain_call(node: Node) -> Call:
-    return Call(node, bind(node), node.inputs)
+def bind_plainly(node: Node) -> BoundKernel:
+    return BoundKernel(node, bind(node), node.inputs)

@@ -1,4 +1,4 @@
-"""The commonest kernels without the work that does not depend on the numbers, and in place."""
+"""Faster forms of the commonest kernels: they work in place, and look at shapes and attributes only once."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +11,7 @@ from tico.ir import DType, Node, Op, ops
 from tico.kernels import bind
 from tico.kernels.registry import activated
 from tico.runtime.cpu.aliases import Aliases
-from tico.runtime.cpu.binding import Call, Context
+from tico.runtime.cpu.binding import BoundKernel, Context
 
 Kernel = Callable[..., Any]
 
@@ -22,7 +22,7 @@ _ARITHMETIC: dict[Op, tuple[Kernel, Kernel]] = {
     ops.DIV: (torch.div, Tensor.div_),
 }
 _LONGEST_ROW = 1 << 13
-"""vector_norm sums in a few running totals, which lose digits on longer ones."""
+"""vector_norm sums in a few running totals, which lose digits on longer rows."""
 _COMMUTATIVE = (ops.ADD, ops.MUL)
 _IN_PLACE: dict[Op, Kernel] = {
     ops.RELU: Tensor.relu_,
@@ -39,13 +39,15 @@ _IN_PLACE: dict[Op, Kernel] = {
 }
 
 
-def _arithmetic(node: Node, aliases: Aliases) -> Call:
+def _arithmetic(node: Node, aliases: Aliases) -> BoundKernel:
     (kernel, in_place), operands, activation = _ARITHMETIC[node.op], node.inputs, node.attrs["activation"]
     for order in (operands, operands[::-1])[: 1 + (node.op in _COMMUTATIVE)]:
         if aliases.may_overwrite(node, order[0]):
             kernel, operands = in_place, order
             break
-    return Call(node, kernel if activation == "NONE" else lambda a, b: activated(kernel(a, b), activation), operands)
+    return BoundKernel(
+        node, kernel if activation == "NONE" else lambda a, b: activated(kernel(a, b), activation), operands
+    )
 
 
 def _reshape(node: Node) -> Kernel:
@@ -75,7 +77,7 @@ def _gather(node: Node) -> Kernel:
         try:
             return torch.embedding(table, indices)
         except (IndexError, RuntimeError):
-            return plain(table, indices)  # which says what is out of range
+            return plain(table, indices)  # its error says which index is out of range
 
     return embedding if node.attrs["axis"] == 0 and node.inputs[0].rank == 2 and node.output.numel else plain
 
@@ -92,7 +94,7 @@ def _rms_norm(node: Node) -> Kernel:
     share = 1 / node.output.static_shape[-1]
 
     def rms_norm(x: Tensor, weight: Tensor | None = None) -> Tensor:
-        """torch's own makes the squares, and three more tensors as large."""
+        """torch's own kernel allocates four temporaries as large as `x`."""
         length = torch.linalg.vector_norm(x, 2, -1, True)
         result = torch.mul(x, torch.addcmul(epsilon, length, length, value=share).rsqrt_())
         return result if weight is None else result.mul_(weight)
@@ -110,9 +112,9 @@ _KERNELS: dict[Op, Callable[[Node], Kernel]] = {
 }
 
 
-def bind_directly(node: Node, context: Context, aliases: Aliases) -> Call:
+def bind_directly(node: Node, context: Context, aliases: Aliases) -> BoundKernel:
     if node.op in _ARITHMETIC and node.output.dtype.is_float:
         return _arithmetic(node, aliases)
     if node.op in _IN_PLACE and aliases.may_overwrite(node, node.inputs[0]):
-        return Call(node, _IN_PLACE[node.op], node.inputs)
-    return Call(node, _KERNELS.get(node.op, bind)(node), node.inputs)
+        return BoundKernel(node, _IN_PLACE[node.op], node.inputs)
+    return BoundKernel(node, _KERNELS.get(node.op, bind)(node), node.inputs)

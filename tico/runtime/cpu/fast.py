@@ -1,4 +1,4 @@
-"""From a Graph to its fast schedule. Every rewrite here keeps NaN, infinities and hidden rows as they were."""
+"""From a Graph to its fast schedule. Every rewrite here preserves NaN, infinities and fully masked rows."""
 
 from collections.abc import Callable
 
@@ -10,31 +10,31 @@ from tico.rewrites.patterns.rms_norm import fuse_norm_weight, fuse_rms_norm
 from tico.rewrites.patterns.silu import fuse_silu
 from tico.runtime.cpu import caches, layers
 from tico.runtime.cpu.aliases import Aliases
-from tico.runtime.cpu.binding import Call, Context
+from tico.runtime.cpu.binding import BoundKernel, Context
 from tico.runtime.cpu.direct import bind_directly
 from tico.runtime.cpu.hoisting import hoisting
 from tico.runtime.cpu.schedule import Schedule
 
 _PACKING = (ops.FULLY_CONNECTED, ops.BATCH_MATMUL, ops.CONV_2D, ops.DEPTHWISE_CONV_2D)
 
-_BINDERS: dict[Op, Callable[[Node, Context, Aliases], Call]] = {
+_BINDERS: dict[Op, Callable[[Node, Context, Aliases], BoundKernel]] = {
     layers.LINEAR: layers.bind_linear,
     layers.CONVOLUTION: layers.bind_convolution,
     layers.MAX_POOL: layers.bind_max_pool,
     caches.UPDATE_STATE: caches.bind_update,
-    caches.CACHED_ATTENTION: caches.bind_attention,
+    caches.TRIMMED_ATTENTION: caches.bind_attention,
     caches.USED_PART: caches.bind_used_part,
 }
 
 
 def _in_float32(rule: Rewrite) -> Rewrite:
-    """In half floats, each operator of the pattern rounds as the model's own did."""
+    """Apply a pattern to float32 only. In half floats each of its operators has to round as it did in the model."""
 
     def apply(g: Builder, node: Node) -> Value | None:
         result = rule.apply(g, node) if node.output.dtype is DType.FLOAT32 else None  # type: ignore[arg-type]
         assert result is None or isinstance(result, Value)
         gelu = result and result.made_by(ops.GELU)
-        return None if gelu and not gelu.attrs["approximate"] else result  # its kernel makes NaN of infinity
+        return None if gelu and not gelu.attrs["approximate"] else result  # torch's exact GELU gives NaN for inf
 
     return Rewrite(rule.name, rule.ops, apply)
 

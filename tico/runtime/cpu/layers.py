@@ -1,4 +1,4 @@
-"""Linear layers, convolutions and pools, with packed weights where that pays. Images are in torch's order here."""
+"""Linear layers, convolutions and pools, with packed weights where that pays. Images are NCHW here."""
 
 import math
 from collections.abc import Callable
@@ -17,19 +17,19 @@ from tico.rewrites.fuse_activations import fuses
 from tico.rewrites.match import before_reshapes, either_order
 from tico.runtime.cpu import one_row, onednn
 from tico.runtime.cpu.aliases import Aliases
-from tico.runtime.cpu.binding import Call, Context
+from tico.runtime.cpu.binding import BoundKernel, Context
 from tico.runtime.cpu.weights import dense_copy
 
 _TO_TORCH, _FROM_TORCH = (0, 3, 1, 2), (0, 2, 3, 1)
 
-# Below these many products, a call of oneDNN costs more than it saves.
+# With fewer multiplications than this, a call of oneDNN costs more than it saves.
 _LEAST_PRODUCTS = 1_250_000
 _LEAST_PRODUCTS_BESIDE_MKL = 1 << 25
-"""Where MKL is as fast, only packing and the fused activation are gained."""
+"""The same on Intel, where MKL is as fast as oneDNN and only packing and the fused activation save time."""
 _LEAST_ROWS = 4
-"""With fewer, the time goes into reading the weight, and is about that of so many."""
+"""A product with fewer rows is limited by reading the weight, and takes about as long as one with this many."""
 _MOST_ROWS_WITH_AVX2 = 96
-"""With more, on one thread, MKL is up to a tenth faster, unless the layer widens its rows."""
+"""With more rows, on one thread, MKL is up to a tenth faster, unless the layer has more outputs than inputs."""
 _LEAST_PRODUCTS_A_COPY = 512
 _LARGEST_SMALL_IMAGE = 20480
 
@@ -41,11 +41,11 @@ def _typed(*inputs: Value, result: Type, **attrs: Any) -> Type:
 LINEAR = Op("FULLY_CONNECTED", _typed)
 CONVOLUTION = Op("CONV_2D", _typed)
 MAX_POOL = Op("MAX_POOL_2D", _typed)
-"""An error names the operator, so each has the name of the one that it stands for."""
+"""These three have the names of the operators that they replace, since error messages show the name."""
 
 
 def _stored(weight: Value) -> tuple[Value, tuple[int, ...]]:
-    """The weight before any transpose, as other exporters leave one, and that transpose."""
+    """The weight as the file stores it, and the permutation of the transpose that other exporters put after it."""
     node = weight.made_by(ops.TRANSPOSE)
     return (node.inputs[0], node.attrs["perm"]) if node else (weight, tuple(range(weight.rank)))
 
@@ -96,10 +96,10 @@ def _is_whole_model(node: Node) -> bool:
 
 
 def _convolution_style(node: Node, groups: int) -> str:
-    """`packed` and channels-last, or `plain` as the model itself ran it."""
+    """Choose `packed` (oneDNN, channels last) or `plain` (torch's call, as the model itself made it)."""
     (x, weight, _), taps = node.inputs, ops.kernel_of(node.inputs[1])
     products = math.prod(node.output.static_shape[:3]) * int(weight.numel)
-    # torch has a cheaper call than oneDNN's for these, and otherwise makes that call too, packing each time.
+    # For small images and 1x1 filters torch has a cheaper kernel. For others it calls oneDNN, and packs every time.
     is_small = x.shape[0] == 1 and int(x.numel) <= _LARGEST_SMALL_IMAGE and min(map(int, taps)) <= 3
     if groups == 1 and (is_small or taps == (1, 1)):
         return "packed" if products >= _LEAST_PRODUCTS else "plain"
@@ -109,7 +109,7 @@ def _convolution_style(node: Node, groups: int) -> str:
 
 @rewrites(ops.CONV_2D, ops.DEPTHWISE_CONV_2D)
 def find_convolution(g: Builder, node: Node) -> Value | None:
-    """Take the views out of a convolution's kernel, so that those of neighbours cancel.
+    """Make a convolution's transposes to and from NCHW explicit, so that those of neighbours cancel.
 
     Before: y = conv_2d(x, w, b)
     After:  y = transpose(convolution(transpose(x), w, b))
@@ -119,7 +119,7 @@ def find_convolution(g: Builder, node: Node) -> Value | None:
     if weight.data is None or bias.data is None or x.dtype is not DType.FLOAT32 or not x.numel or not weight.numel:
         return None
     if node.output.shape[2] == 1 and node.attrs["stride"][1] > 1:
-        return None  # the plain kernel goes round a fault of oneDNN
+        return None  # oneDNN gets this case wrong, and the plain kernel avoids it
     taps = [int(count) for count in ops.kernel_of(filters)]
     if (padding := convolution_padding(node.attrs["padding"], node.attrs["stride"], taps)) is None:
         return g.again(node, g.pad(x, [(0, 0), *node.attrs["padding"], (0, 0)]), filters, bias, padding=ops.NO_PADDING)
@@ -138,7 +138,7 @@ def find_convolution(g: Builder, node: Node) -> Value | None:
 
 @rewrites(ops.MAX_POOL_2D)
 def find_max_pool(g: Builder, node: Node) -> Value | None:
-    """The same for a pool whose padding torch takes."""
+    """Make a pool's transposes explicit too, if torch can do its padding."""
     kernel = node.attrs["kernel"]
     if (padding := pool_padding(node.attrs["padding"], kernel)) is None:
         return None
@@ -163,7 +163,7 @@ def stay_in_torchs_order(g: Builder, node: Node) -> Value | None:
     return g.transpose(g.again(node, *operands), _FROM_TORCH)
 
 
-def _takes_more(layer: Node) -> bool:
+def _can_fuse_more(layer: Node) -> bool:
     return layer.attrs["packs"] and layer.attrs["then"] == onednn.NO_ACTIVATION and len(layer.inputs) <= 3
 
 
@@ -176,7 +176,7 @@ def fuse_residual(g: Builder, node: Node) -> Value | None:
     """
     for image, residual in either_order(node):
         layer = image.made_by(CONVOLUTION, alone=True)
-        if layer is not None and _takes_more(layer) and residual is not image and residual.shape == image.shape:
+        if layer is not None and _can_fuse_more(layer) and residual is not image and residual.shape == image.shape:
             g.source = layer.source
             return _activated(g, g.again(layer, *layer.inputs, residual), node)
     return None
@@ -189,7 +189,7 @@ def fuse_activation(g: Builder, layer: Node, activation: Node) -> Value | None:
     Before: y = gelu(linear(x, w))
     After:  y = linear(x, w, then=gelu)
     """
-    if layer.op not in (LINEAR, CONVOLUTION) or not _takes_more(layer):
+    if layer.op not in (LINEAR, CONVOLUTION) or not _can_fuse_more(layer):
         return None
     if layer.op is LINEAR and not onednn.has_avx512():
         return None  # the product would be up to a fifth slower than with a pass of its own
@@ -208,7 +208,7 @@ def _weight(
     pack: Callable[[Tensor], Tensor] | None,
     layout_of: Callable[[Tensor], bytes] | None = None,
 ) -> tuple[Tensor, Any]:
-    """The weight in torch's order, and what to hold on to so that others share it."""
+    """The weight in torch's order, and the object that a kernel has to keep alive for others to share the weight."""
     data, perm = node.inputs[1].data, node.attrs["perm"]
     assert data is not None
     if pack is None or not context.weights.fit_in_memory:
@@ -219,27 +219,27 @@ def _weight(
     return packed.tensor, packed
 
 
-def bind_linear(node: Node, context: Context, aliases: Aliases) -> Call:
+def bind_linear(node: Node, context: Context, aliases: Aliases) -> BoundKernel:
     x, stored, *vectors = node.inputs
     bias, (name, numbers, algorithm) = _vector(vectors[0]) if vectors else None, node.attrs["then"]
     if node.attrs["packs"]:
         linear, (weight, held) = onednn.linear(), _weight(node, context, "packed", onednn.pack_linear)
-        return Call(node, lambda x, held=held: linear(x, weight, bias, name, numbers, algorithm), [x])
+        return BoundKernel(node, lambda x, held=held: linear(x, weight, bias, name, numbers, algorithm), [x])
     if one_row.suits(int(x.numel // x.shape[-1]), int(stored.numel)):
         weight, held = _weight(node, context, None, None)
         if not one_row.lengthwise(weight).is_contiguous():
             weight, held = _weight(node, context, "lengthwise", one_row.laid_lengthwise)
         if (matrix := one_row.lengthwise(weight)).is_contiguous():
             by_row = one_row.kernel(matrix, bias, x.static_shape[-1], node.output.static_shape)
-            return Call(node, lambda x, held=held: by_row(x), [x])
+            return BoundKernel(node, lambda x, held=held: by_row(x), [x])
     weight, held = _weight(node, context, None, None)
     if x.rank != 2:
-        return Call(node, lambda x, held=held: F.linear(x, weight, bias), [x])
+        return BoundKernel(node, lambda x, held=held: F.linear(x, weight, bias), [x])
     product, columns = torch.mm if bias is None else partial(torch.addmm, bias), weight.t()
-    return Call(node, lambda x, held=held: product(x, columns), [x])
+    return BoundKernel(node, lambda x, held=held: product(x, columns), [x])
 
 
-def bind_convolution(node: Node, context: Context, aliases: Aliases) -> Call:
+def bind_convolution(node: Node, context: Context, aliases: Aliases) -> BoundKernel:
     x, _, vector, *residual = node.inputs
     bias, window = _vector(vector), node.attrs["window"]
     if node.attrs["packs"]:
@@ -248,18 +248,18 @@ def bind_convolution(node: Node, context: Context, aliases: Aliases) -> Call:
         weight, held = _weight(node, context, repr((window, x.static_shape)), pack, onednn.layout_of)
         convolution, rest = onednn.convolution(), (weight, bias, *window, *node.attrs["then"])
         if not residual:
-            return Call(node, lambda x, held=held: convolution(x, *rest), [x])
+            return BoundKernel(node, lambda x, held=held: convolution(x, *rest), [x])
         # The convolution reads x again after it has begun to write.
         if residual[0] is not x and aliases.may_overwrite(node, residual[0]):
             into, adding = onednn.convolution_into(), (weight, bias, *window, *onednn.ADDING)
-            return Call(node, lambda x, total, held=held: into(total, x, *adding), [x, *residual])
-        return Call(node, lambda x, total, held=held: convolution(x, *rest).add_(total), [x, *residual])
-    # The weight's layout decides the result's, and it is stored channels-last.
+            return BoundKernel(node, lambda x, total, held=held: into(total, x, *adding), [x, *residual])
+        return BoundKernel(node, lambda x, total, held=held: convolution(x, *rest).add_(total), [x, *residual])
+    # torch gives the result the weight's memory format, and the file stores weights channels last.
     weight, held = _weight(node, context, "dense", dense_copy if node.attrs["style"] == "plain" else None)
     padding, stride, dilation, groups = window
-    return Call(node, lambda x, held=held: torch.conv2d(x, weight, bias, stride, padding, dilation, groups), [x])
+    return BoundKernel(node, lambda x, held=held: torch.conv2d(x, weight, bias, stride, padding, dilation, groups), [x])
 
 
-def bind_max_pool(node: Node, context: Context, aliases: Aliases) -> Call:
+def bind_max_pool(node: Node, context: Context, aliases: Aliases) -> BoundKernel:
     window = node.attrs["window"]
-    return Call(node, lambda x: torch.max_pool2d(x, *window), node.inputs)
+    return BoundKernel(node, lambda x: torch.max_pool2d(x, *window), node.inputs)

@@ -1,7 +1,7 @@
 """A matrix times one row, as in decoding, where the time goes into reading the matrix.
 
-On AMD without AVX-512, MKL reads it faster than oneDNN, if it lies along its longer side. But MKL then uses one thread,
-so the product is cut into a batch, which torch spreads over all.
+On AMD without AVX-512, MKL reads it faster than oneDNN if its longer side is contiguous. But MKL then uses one thread,
+so the product is split into a batch, which torch spreads over all threads.
 """
 
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from tico.runtime.cpu.weights import dense_copy
 
 _LEAST_WEIGHTS = 1 << 16
 _MOST_PARTS = 8
-"""Memory feeds no more."""
+"""More threads do not help: this product is limited by memory bandwidth."""
 
 
 def suits(rows: int, weights: int) -> bool:
@@ -27,7 +27,7 @@ def lengthwise(weight: Tensor) -> Tensor:
 
 
 def laid_lengthwise(weight: Tensor) -> Tensor:
-    """A copy of the same shape."""
+    """A copy of the same shape, whose longer side is contiguous."""
     return dense_copy(weight.t()).t() if weight.shape[0] > weight.shape[1] else dense_copy(weight)
 
 

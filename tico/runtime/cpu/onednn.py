@@ -1,4 +1,4 @@
-"""torch's private oneDNN operators, which take packed weights. They are used only after a trial has gone well."""
+"""torch's private oneDNN operators, which take packed weights. They are used only if a self-test passes."""
 
 import ctypes
 import platform
@@ -18,12 +18,12 @@ Activation = tuple[str, list[float], str]
 
 NO_ACTIVATION: Activation = ("none", [], "")
 ACTIVATIONS = (ops.GELU, ops.SILU)
-"""What it applies to a result as torch would. Its relu and its clamp turn NaN into a number."""
+"""The activations that oneDNN computes as torch does. Its relu and its clamp would turn NaN into a number."""
 
 ADDING: tuple[Any, ...] = ("add", None, None, [], None)
 
 _USUAL_ROWS = 128
-_TELLING_BYTES = 1 << 16
+_HASHED_BYTES = 1 << 16
 
 
 def activation_of(node: Node) -> Activation:
@@ -59,9 +59,9 @@ def pack_convolution(weight: Tensor, window: Sequence[Any], image: Sequence[int]
 
 
 def layout_of(packed: Tensor) -> bytes:
-    """Tells two packings of one weight apart. oneDNN's own description has bytes that it leaves unset."""
+    """A hash that tells two packings of one weight apart. oneDNN's own descriptor has uninitialised bytes."""
     size = torch.ops.mkldnn._nbytes(packed)
-    start = ctypes.string_at(torch.ops.mkldnn.data_ptr(packed), min(size, _TELLING_BYTES))
+    start = ctypes.string_at(torch.ops.mkldnn.data_ptr(packed), min(size, _HASHED_BYTES))
     return xxhash.xxh3_128_digest(start, seed=size)
 
 
@@ -71,7 +71,7 @@ def is_usable() -> bool:
 
 @cache
 def _passes_trial() -> bool:
-    # Elsewhere torch's ordinary kernels are the tuned ones.
+    # On other processors torch's ordinary kernels are the tuned ones.
     if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
         return False
     numbers = (torch.arange(144, dtype=torch.float32, device="cpu") % 7 - 3) / 4
@@ -92,7 +92,7 @@ def _passes_trial() -> bool:
 
 
 def multiplies_faster() -> bool:
-    """Whether its matrix products beat torch's own, which are MKL's. That has its best kernels only for Intel."""
+    """Whether oneDNN's matrix products beat torch's. torch uses MKL, which keeps its best kernels for Intel."""
     return _is_amd() and is_usable()
 
 

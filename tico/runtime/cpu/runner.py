@@ -9,39 +9,39 @@ from torch import Tensor
 
 from tico.ir import Graph, Model
 from tico.runtime.backend import Observer, Options, Runner
-from tico.runtime.cpu.binding import Context, plain_call
+from tico.runtime.cpu.binding import Context, bind_plainly
 from tico.runtime.cpu.schedule import Schedule
-from tico.runtime.cpu.weights import Weights
+from tico.runtime.cpu.weights import PackedWeights
 from tico.runtime.host import HostBackend, HostRunner
 
-# It saves what inference mode saves, and its results are ordinary tensors.
+# This guard skips autograd as inference mode does, but its results are ordinary tensors.
 _without_autograd: Callable[[], Any] = getattr(torch._C, "_AutoDispatchBelowADInplaceOrView", torch.no_grad)
-_LEAST_WORTH_A_GUARD = 4
+_LEAST_NODES_TO_SKIP_AUTOGRAD = 4
 
 
 class CpuRunner(HostRunner):
     def __init__(self, graph: Graph, context: Context) -> None:
         super().__init__(graph)
         self._context = context
-        self._is_short = len(graph.nodes) < _LEAST_WORTH_A_GUARD
+        self._is_short = len(graph.nodes) < _LEAST_NODES_TO_SKIP_AUTOGRAD
 
     @cached_property
     def _fast(self) -> Schedule:
-        """Made on the first call, so that opening a file reads no weight."""
+        """The schedule is made on the first call, so that opening a file reads no weight."""
         from tico.runtime.cpu.fast import fast_schedule
 
         return fast_schedule(self.graph.copy(), self._context)
 
     @cached_property
     def _plain(self) -> Schedule:
-        return Schedule(self.graph, self._context, map(plain_call, self.graph.nodes))
+        return Schedule(self.graph, self._context, map(bind_plainly, self.graph.nodes))
 
     def __call__(self, inputs: Sequence[Tensor], observer: Observer | None = None) -> list[Tensor]:
         if torch.is_autocast_enabled("cpu"):
             with torch.autocast("cpu", enabled=False):
                 return self(inputs, observer)
         if self.graph.state_before and torch.is_inference_mode_enabled():
-            with torch.inference_mode(False):  # or no later call outside it could write to the state
+            with torch.inference_mode(False):  # otherwise the state would be read-only outside that mode
                 return self(inputs, observer)
         if observer is not None:
             return self._plain.run(inputs, observer)
@@ -58,7 +58,7 @@ class CpuRunner(HostRunner):
 class CpuBackend(HostBackend):
     def __init__(self, model: Model, options: Options) -> None:
         super().__init__(model, options)
-        self._context = Context(Weights(model), self.state)
+        self._context = Context(PackedWeights(model), self.state)
 
     def prepare(self, graph: Graph) -> Runner:
         return CpuRunner(graph, self._context)

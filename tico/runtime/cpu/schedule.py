@@ -9,7 +9,7 @@ from torch import Tensor
 from tico.ir import Graph, Node, Value
 from tico.kernels.registry import KERNEL_ERRORS, failure
 from tico.runtime.backend import Observer
-from tico.runtime.cpu.binding import Call, Context
+from tico.runtime.cpu.binding import BoundKernel, Context
 from tico.runtime.cpu.weights import dense_copy
 
 _Step = tuple[Node, Callable[..., Any], Callable[[list[Any]], Any], int | slice, list[int]]
@@ -25,10 +25,12 @@ def _fetcher(places: Sequence[int]) -> Callable[[list[Any]], Any]:
 class Schedule:
     """Kernels return views, even of inputs and weights, so a result is copied unless it is among `owned`.
 
-    Those are places among the graph's results, the new state included, whose memory nothing else holds.
+    `owned` has the indices of the graph's results, the new state included, whose memory nothing else shares.
     """
 
-    def __init__(self, graph: Graph, context: Context, calls: Iterable[Call], owned: Collection[int] = ()) -> None:
+    def __init__(
+        self, graph: Graph, context: Context, calls: Iterable[BoundKernel], owned: Collection[int] = ()
+    ) -> None:
         made = list(calls)
         read = dict.fromkeys([*(value for call in made for value in call.operands), *graph.end.inputs])
         constants = {value: value.data.tensor() for value in read if value.data}

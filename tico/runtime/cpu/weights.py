@@ -19,7 +19,7 @@ _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.lim
 
 
 def _memory_bytes() -> int:
-    """What the process may use at most. What is free just now would make results depend on the moment."""
+    """The process's memory limit. Going by free memory instead would make results differ from run to run."""
     limits = []
     with suppress(AttributeError, ValueError, OSError):
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
@@ -42,7 +42,7 @@ def _address(buffer: memoryview | mmap.mmap) -> int:
 
 
 def _drop_pages(data: Data) -> None:
-    """They come back from the file if anything reads them again."""
+    """Drop a mapped weight's pages from memory. They come back from the file if anything reads them again."""
     view = data.blob.read() if isinstance(data, BytesData) else None
     if view is not None and view.readonly and isinstance(view.obj, mmap.mmap):
         start = _address(view) - _address(view.obj)
@@ -51,13 +51,13 @@ def _drop_pages(data: Data) -> None:
 
 
 class Packed:
-    """Lives as long as a kernel holds it. It holds the data in turn, whose key is good only while that is alive."""
+    """A packed weight, which lives as long as a kernel holds it. It keeps `data` alive, so that its key stays valid."""
 
     def __init__(self, data: Data, tensor: Tensor) -> None:
         self.data, self.tensor = data, tensor
 
 
-class Weights:
+class PackedWeights:
     def __init__(self, model: Model) -> None:
         self._model = model
         self._packed: WeakValueDictionary[Hashable, Packed] = WeakValueDictionary()
@@ -69,16 +69,16 @@ class Weights:
         return 3 * sum({data.key: data.nbytes for data in constants if data}.values()) <= _memory_bytes()
 
     def packed(self, data: Data, layout: Hashable, pack: Callable[[Tensor], Tensor]) -> Packed:
-        """`layout` stands for what `pack` does, which is to copy."""
+        """The copy that `pack` makes of `data`, cached under `layout`."""
         key = (data.key, data.shape, data.dtype, layout)
         if (packed := self._packed.get(key)) is None:
             tensor = data.tensor()
-            if not isinstance(data, BytesData):  # oneDNN's reading would copy a copy-on-write snapshot for good
+            if not isinstance(data, BytesData):  # oneDNN would make a copy-on-write snapshot a lasting copy
                 tensor = dense_copy(tensor)
             packed = self._packed[key] = Packed(data, pack(tensor))
             _drop_pages(data)
         return packed
 
     def shared(self, packed: Packed, layout: Hashable) -> Packed:
-        """An earlier copy in place of this one, if it turned out to have the same layout."""
+        """Return an earlier copy that turned out to have the same layout, or else this one."""
         return self._packed.setdefault((packed.data.key, packed.data.shape, packed.data.dtype, layout), packed)
