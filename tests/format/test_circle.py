@@ -126,7 +126,7 @@ def test_spans_fold_back(saved):
 
 
 @pytest.mark.parametrize("epsilon", [1.0, "1e-05", [1e-05]])
-def test_a_span_that_is_not_its_spelling_runs_as_it_stands(saved, epsilon):
+def test_a_span_that_is_not_its_decomposition_runs_as_it_stands(saved, epsilon):
     path, module, image = saved
     parts = Parts(path.read_bytes())
     next(span for span in parts.notes["entries"][0]["spans"] if span[0] == "LAYER_NORM")[1]["epsilon"] = epsilon

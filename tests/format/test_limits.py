@@ -157,7 +157,7 @@ def test_nesting_in_the_metadata():
     refused(parts, "json")
 
 
-def test_a_span_whose_spelling_would_be_endless_is_left_unfolded():
+def test_a_span_whose_decomposition_would_be_endless_is_left_unfolded():
     image = torch.ones(1, 1, 6, 6)
     file = io.BytesIO()
     write_model(tico.convert(torch.nn.MaxPool2d(2, 1, dilation=2).eval(), (image,))._model, file)

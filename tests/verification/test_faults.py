@@ -14,7 +14,7 @@ from tests.support import Function
 from tico import rewrites
 from tico.export.registry import ATEN_DECOMPOSITIONS, CONVERTERS, aten
 from tico.ir import Rewrite, ops
-from tico.ir.spellings.registry import _IN_FILES
+from tico.ir.decompositions.registry import _IN_FILES
 from tico.lowering import fusion
 from tico.lowering.registry import RULES
 from tico.passes import PassBase, PassResult
@@ -196,7 +196,7 @@ def test_a_wrong_pass(net):
     assert traced(report, "torch.tanh", "pass").culprit == "TanhToSin"
 
 
-def test_a_wrong_spelling(net, monkeypatch):
+def test_a_wrong_decomposition_in_the_writer(net, monkeypatch):
     monkeypatch.setitem(_IN_FILES, ops.LAYER_NORM, list(map(replacing(epsilon=0.1), _IN_FILES[ops.LAYER_NORM])))
     module, args = net
     traced(tico.verify(module, tico.convert(module, args), args), "self.norm", "writer")

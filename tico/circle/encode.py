@@ -30,7 +30,7 @@ def _encodes(*encoded: Op) -> Callable[[Encoder], Encoder]:
 
 
 def encode(node: Node) -> Encoded:
-    """`node` is one that has no spelling."""
+    """`node` is one that has no decomposition."""
     if node.op in _ENCODERS:
         return _ENCODERS[node.op](node, **node.attrs)
     options = dict(node.attrs)

@@ -36,7 +36,7 @@ class _Widener:
         if node.op is ops.CAST:  # a cast to a half float still has to round
             return (self.g.widen(self.g.cast(self.value(node.inputs[0]), node.output.dtype)),)
         if node.op is ops.GATHER and (table := node.inputs[0]).data:  # only the rows that are read are widened
-            rows = self.g.again(node, Value.constant(table.data, table.name), self.value(node.inputs[1]))
+            rows = self.g.clone_with(node, Value.constant(table.data, table.name), self.value(node.inputs[1]))
             return (self.g.widen(rows),)
         return self.g.node(node.op, *map(self.value, node.inputs), **node.attrs).outputs
 

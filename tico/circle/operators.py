@@ -15,9 +15,9 @@ from tico.circle.spans import fold_span
 from tico.errors import FileFormatError
 from tico.ir import Data, DType, GraphError, Source, Sym, Type, Value, ops
 from tico.ir.data import BytesData
+from tico.ir.decompositions import Decomposer
 from tico.ir.dims import is_static, symbol
 from tico.ir.ops.declare import expect
-from tico.ir.spellings import Speller
 
 DYNAMIC = symbol("dynamic")
 """Stands for -1 in a declared shape."""
@@ -56,8 +56,10 @@ def stored_data(contents: Contents, buffer: int, shape: tuple[int, ...], dtype: 
 
 
 class OperatorReader:
-    def __init__(self, contents: Contents, index: int, name: str, builtins: list[str], speller: Speller | None) -> None:
-        self.contents, self.name, self.builtins, self.speller = contents, name, builtins, speller
+    def __init__(
+        self, contents: Contents, index: int, name: str, builtins: list[str], decomposer: Decomposer | None
+    ) -> None:
+        self.contents, self.name, self.builtins, self.decomposer = contents, name, builtins, decomposer
         self.table = contents.root["subgraphs"][index]
         self.notes = contents.notes["entries"][index] if contents.notes else None
         within("tensors", len(self.table["tensors"]))
@@ -151,7 +153,7 @@ class OperatorReader:
     def _fold(self, span: Sequence[Any], length: int) -> None:
         name, attrs, operands, results = span
         read, given = ([self.value(index) for index in indices] for indices in (results, operands))
-        node = fold_span(self.g, self.speller, name, attrs, given, read, length) if self.speller else None
+        node = fold_span(self.g, self.decomposer, name, attrs, given, read, length) if self.decomposer else None
         for index, old, new in zip(results, read, node.outputs if node else ()):
             self.values[index], new.origin = new, old.origin
 

@@ -13,10 +13,10 @@ from tico.circle.operators import OperatorReader, builtins_of, stored_data
 from tico.errors import FileFormatError, TicoError
 from tico.ir import Data, DType, Model, Source
 from tico.ir.data import SMALL_BYTES
+from tico.ir.decompositions import Decomposer
 from tico.ir.garbage import few_collections
 from tico.ir.model import DEFAULT_ENTRY
 from tico.ir.ops.declare import expect
-from tico.ir.spellings import Speller
 
 
 def _signatures(contents: Contents) -> dict[int, Table]:
@@ -60,7 +60,7 @@ def _check_memory(model: Model, size: int) -> None:
 
 @few_collections()
 def model_of(contents: Contents, name: str, *, fold: bool = True) -> Model:
-    notes, speller = contents.notes or {}, Speller() if fold else None
+    notes, decomposer = contents.notes or {}, Decomposer() if fold else None
     sources = [Source(*fields) for fields in notes.get("sources", ())]
     within("name", max((len(path) for source in sources for path in (source.file, source.module)), default=0))
     signatures, builtins = _signatures(contents), builtins_of(contents.root)
@@ -69,7 +69,7 @@ def model_of(contents: Contents, name: str, *, fold: bool = True) -> Model:
     for index in sorted({0, *signatures}):
         key = signatures[index]["signature_key"] if index in signatures else DEFAULT_ENTRY
         expect(key not in model.entries, f"it has two signatures named {key!r}")
-        reader = OperatorReader(contents, index, name, builtins, speller)
+        reader = OperatorReader(contents, index, name, builtins, decomposer)
         model.entries[key] = read_entry(reader, signatures.get(index), sources)
         check_operands(model.entries[key].graph, SMALL_BYTES)
     _check_state(model)
@@ -78,7 +78,7 @@ def model_of(contents: Contents, name: str, *, fold: bool = True) -> Model:
 
 
 def read_model(content: memoryview, name: str, *, fold: bool = True) -> Model:
-    """`name` is for messages. Without `fold`, spelled-out operators stay the builtins that other runtimes see."""
+    """`name` is for messages. Without `fold`, decomposed operators stay the builtins that other runtimes see."""
     if content[4:8] not in (CIRCLE, TFLITE):
         raise FileFormatError(f"{name} is {what_it_is(content)}.")
     try:

@@ -1,4 +1,4 @@
-"""Folding a spelling that the writer marked back into its one operator."""
+"""Folding a decomposition that the writer marked back into its one operator."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -11,9 +11,9 @@ from tico.circle.notes import from_json
 from tico.circle.sizes import SizeBuilder
 from tico.errors import TicoError
 from tico.ir import Data, Node, Op, Shape, Sym, Value, ops
+from tico.ir.decompositions import Decomposer
 from tico.ir.ops.movement import Padding
 from tico.ir.ops.spatial import Ints
-from tico.ir.spellings import Speller
 
 
 def _is_shape(item: Any) -> bool:
@@ -42,7 +42,7 @@ def _are_attributes(op: Op, attrs: dict[str, Any]) -> bool:
     )
 
 
-def _may_be_spelled_in(node: Node, length: int) -> bool:
+def _may_decompose_into(node: Node, length: int) -> bool:
     """A dilated pool takes an operator for each tap, so a few bytes could ask for billions."""
     dilated = node.op is ops.MAX_POOL_2D and node.attrs["dilation"] != (1, 1)
     return not dilated or sum(node.attrs["kernel"]) - 2 <= length
@@ -57,8 +57,8 @@ def _bytes(data: Data) -> bytes:
     return b"".join(data.chunks())
 
 
-def _is_spelling(pairs: list[tuple[Value, Value]], operands: dict[Value, Value]) -> bool:
-    """Whether each value that was read is computed just as its partner in the spelling is."""
+def _is_decomposition(pairs: list[tuple[Value, Value]], operands: dict[Value, Value]) -> bool:
+    """Whether each value that was read is computed just as its partner in the decomposition is."""
     seen = set()
     while pairs:
         pair = ours, read = pairs.pop()
@@ -84,31 +84,31 @@ def _is_spelling(pairs: list[tuple[Value, Value]], operands: dict[Value, Value])
 
 def fold_span(
     g: SizeBuilder,
-    speller: Speller,
+    decomposer: Decomposer,
     name: str,
     noted: dict[str, Any],
     operands: Sequence[Value],
     results: Sequence[Value],
     length: int,
 ) -> Node | None:
-    """The marked operator, if `results` really are its spelling on `operands`, in `length` operators at most."""
-    node = spelling = None
+    """The marked operator, if `results` really are its decomposition on `operands`, in `length` operators at most."""
+    node = decomposition = None
     try:
         op, attrs = ops.BY_NAME[name], {key: from_json(item, g.expressions) for key, item in noted.items()}
         if _are_attributes(op, attrs) and g.can_compute(tuple(attrs.values())):
             g.expressions.check_product(attrs.get("shape", ()))
             node = Node(op, operands, attrs, g.source)
             g.expressions.check_product(node.output.shape)
-            spelling = speller(node) if _may_be_spelled_in(node, length) else None
+            decomposition = decomposer(node) if _may_decompose_into(node, length) else None
     except BeyondLimit:
         raise
     except (TicoError, LookupError, ValueError, TypeError, ArithmeticError):
         pass  # a later release may mark operators, or give them attributes, that this one does not know
     if node is None:
         return None
-    if spelling is not None and len(results) == len(node.outputs):
-        pairs = list(zip(spelling.outputs, results))
-        if _is_spelling(pairs, dict(zip(spelling.inputs, operands))):
+    if decomposition is not None and len(results) == len(node.outputs):
+        pairs = list(zip(decomposition.outputs, results))
+        if _is_decomposition(pairs, dict(zip(decomposition.inputs, operands))):
             g.nodes.append(node)
             return node
     for value in operands:

@@ -1,4 +1,4 @@
-"""From a Graph to a Circle subgraph: spelling operators out, and computing dynamic sizes from SHAPE."""
+"""From a Graph to a Circle subgraph: decomposing operators, and computing dynamic sizes from SHAPE."""
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import reduce
@@ -12,8 +12,8 @@ from tico.circle.versions import version_of
 from tico.errors import ExportError
 from tico.ir import Dim, DType, Graph, Node, Source, Type, Value, ops
 from tico.ir.data import literal
+from tico.ir.decompositions import Decomposer
 from tico.ir.dims import Apply, Atom, Symbol, as_linear, is_static
-from tico.ir.spellings import Speller
 from tico_schema import circle as schema
 
 Indices = dict[Value, int]
@@ -24,11 +24,11 @@ _SIZE = Type((1,), DType.INT32)
 
 
 class Subgraph:
-    def __init__(self, buffers: Buffers, speller: Speller, opcode: Callable[[str, int], int]) -> None:
+    def __init__(self, buffers: Buffers, decomposer: Decomposer, opcode: Callable[[str, int], int]) -> None:
         self.spans: list[Any] = []
         self.sources: list[Source] = []
         """One for each operator."""
-        self._buffers, self._speller, self._opcode = buffers, speller, opcode
+        self._buffers, self._decomposer, self._opcode = buffers, decomposer, opcode
         self._table = schema.SubGraphT(tensors=[], operators=[])
         self._source = Source()
         self._made: dict[Hashable, int] = {}
@@ -99,15 +99,15 @@ class Subgraph:
 
     def _node(self, node: Node, indices: Indices) -> None:
         first_new = len(self._table.tensors)
-        spelling = self._speller(node)
-        if spelling is None:
+        decomposition = self._decomposer(node)
+        if decomposition is None:
             self._builtin(node, indices)
         else:
             operands = [self._index(value, indices) for value in node.inputs]
-            first_new, inner = len(self._table.tensors), dict(zip(spelling.inputs, operands))
-            for part in spelling.nodes:
+            first_new, inner = len(self._table.tensors), dict(zip(decomposition.inputs, operands))
+            for part in decomposition.nodes:
                 self._builtin(part, inner)
-            results = [self._index(value, inner) for value in spelling.outputs]
+            results = [self._index(value, inner) for value in decomposition.outputs]
             indices.update(zip(node.outputs, results))
             attrs = {key: to_json(item) for key, item in node.attrs.items()}
             self.spans.append([node.op.name, attrs, operands, results])

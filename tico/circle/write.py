@@ -9,8 +9,8 @@ from tico.circle.halves import half_edges, widened
 from tico.circle.notes import to_json, tree_to_json
 from tico.circle.subgraph import Subgraph
 from tico.ir import Data, Entry, Model, Source
+from tico.ir.decompositions import Decomposer
 from tico.ir.garbage import few_collections
-from tico.ir.spellings import Speller
 from tico_schema import circle as schema
 
 STATE_PREFIX = "state:"
@@ -50,13 +50,13 @@ def _entry_notes(entry: Entry, subgraph: Subgraph, sources: dict[Source, int]) -
 @few_collections()
 def write_model(model: Model, file: BinaryIO, *, tflite: bool = False) -> None:
     """`file` is empty and can seek."""
-    buffers, speller = Buffers(), Speller()
+    buffers, decomposer = Buffers(), Decomposer()
     codes: dict[tuple[str, int], int] = {}
     sources: dict[Source, int] = {}
     flat = schema.ModelT(version=_SCHEMA_VERSION, subgraphs=[], signatureDefs=[])
     entries = []
     for index, (name, entry) in enumerate(model.entries.items()):
-        subgraph = Subgraph(buffers, speller, lambda *code: _numbered(codes, code))
+        subgraph = Subgraph(buffers, decomposer, lambda *code: _numbered(codes, code))
         edges = {"halves": half_edges(entry.graph)} if tflite else {}
         entry = replace(entry, graph=widened(entry.graph)) if tflite else entry
         flat.subgraphs.append(subgraph.write(name, entry.graph, STATE_PREFIX))

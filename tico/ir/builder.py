@@ -1,4 +1,4 @@
-"""The Builder, through which converters, rewrites, spellings and the reader make nodes."""
+"""The Builder, through which converters, rewrites, decompositions and the reader make nodes."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class Builder:
     def op(self, op: Op, *inputs: Value, **attrs: Any) -> Value:
         return self.node(op, *inputs, **attrs).output
 
-    def again(self, node: Node, *inputs: Value, **changed: Any) -> Value:
+    def clone_with(self, node: Node, *inputs: Value, **changed: Any) -> Value:
         """The operator of `node` on other inputs, with its attributes but for those given."""
         return self.op(node.op, *inputs, **{**node.attrs, **changed})
 

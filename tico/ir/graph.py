@@ -49,7 +49,7 @@ class Op:
         self.name = name
         self.infer = infer
         self.composite = composite
-        """Circle has no such builtin, so a file holds its spelling."""
+        """Circle has no such builtin, so a file holds its decomposition."""
         self.defaults: dict[str, Any] = getattr(infer, "__kwdefaults__", None) or {}
 
     def __repr__(self) -> str:

@@ -22,14 +22,14 @@ def _names(operators: Iterable[Any]) -> list[str]:
 def _on_ttnn(op: Op) -> str:
     if RULES.get(op):
         return "device"
-    return "device, spelled out" if op.composite else "host"
+    return "device, decomposed" if op.composite else "host"
 
 
 def operators_page() -> str:
     converted = _names(CONVERTERS)
     decomposed = [name for name in _names(decomposition_table()) if name not in converted]
     rows = [
-        f"| {name} | {'spelled out in builtins' if op.composite else 'builtin'} | {_on_ttnn(op)} |"
+        f"| {name} | {'decomposed into builtins' if op.composite else 'builtin'} | {_on_ttnn(op)} |"
         for name, op in sorted(ops.BY_NAME.items())
     ]
     parts = [

@@ -1,4 +1,4 @@
-"""Walks a Graph and gives each node to its rules, then to its spelling, and last to the host."""
+"""Walks a Graph and gives each node to its rules, then to its decomposition, and last to the host."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from tico.errors import TicoError
 from tico.ir import Data, Graph, Node, Value, ops
-from tico.ir.spellings import spell
+from tico.ir.decompositions import decompose
 from tico.lowering import l1
 from tico.lowering.calls import Refused, shared_operand, written_operand
 from tico.lowering.formats import Formats
@@ -25,7 +25,7 @@ from tico.rewrites.constants.folding import FoldingBuilder, folded
 if TYPE_CHECKING:
     import torch
 
-_SPELLING = Rule(lambda tt, *operands, **attrs: spell(tt.g, tt.node), sharded=True)
+_DECOMPOSITION = Rule(lambda tt, *operands, **attrs: decompose(tt.g, tt.node), sharded=True)
 
 
 def _restore_nan(tt: Lowerer, *operands: Value, **attrs: Any) -> Value:
@@ -92,7 +92,7 @@ class Driver:
         self._lower_all(pieces)
 
     def _rules_for(self, node: Node) -> list[Rule]:
-        rules = [*RULES.get(node.op, ()), *[_SPELLING] * node.op.composite]
+        rules = [*RULES.get(node.op, ()), *[_DECOMPOSITION] * node.op.composite]
         if self.tt.formats.tested.isdisjoint(node.outputs):
             return rules
         if node.attrs.get("activation", "NONE") != "NONE":
@@ -100,7 +100,7 @@ class Driver:
         return [Rule(_restore_nan), *rules] if node.op in RESTORES else rules
 
     def _lower(self, node: Node) -> None:
-        if (constants := folded(node)) is not None:  # a piece of a spelling
+        if (constants := folded(node)) is not None:  # a piece of a decomposition
             for value, constant in zip(node.outputs, constants):
                 value.data = constant.data
             return
@@ -117,7 +117,7 @@ class Driver:
                 calls.append(refusal.call)
         reason = reasons[0] if reasons else f"ttnn has nothing like {node.op}"
         if node.op.composite and reasons[-1] != reason:
-            reason += f", and in its spelling {reasons[-1]}"
+            reason += f", and in its decomposition {reasons[-1]}"
         if not self._may_use_host:
             raise Refused(reason)
         self._run_on_host(node, reason, calls[0] if calls else None)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from functools import reduce
 
 from tico.ir import Builder, DType, Graph, Node, Op, Value, ops
-from tico.lowering.fusion.match import before_reshapes
+from tico.rewrites.match import before_reshapes
 
 COMPARISONS = {ops.EQUAL, ops.NOT_EQUAL, ops.LESS, ops.LESS_EQUAL, ops.GREATER, ops.GREATER_EQUAL}
 
@@ -63,7 +63,7 @@ def _is_nan(g: Builder, x: Value) -> Value:
 
 def _elementwise(g: Builder, node: Node) -> Value:
     """These kernels compare, and take a NaN for a number beyond the infinity of its sign."""
-    result = g.again(node, *node.inputs)
+    result = g.clone_with(node, *node.inputs)
     for x in node.inputs:
         if x.data is None:
             result = g.select(_is_nan(g, x), math.nan, result)
@@ -73,12 +73,12 @@ def _elementwise(g: Builder, node: Node) -> Value:
 def _cast(g: Builder, node: Node) -> Value:
     (x,) = node.inputs
     rounds = x.dtype.is_float and node.output.dtype is DType.BFLOAT16
-    return _elementwise(g, node) if rounds else g.again(node, x)
+    return _elementwise(g, node) if rounds else g.clone_with(node, x)
 
 
 def _extreme(g: Builder, node: Node) -> Value:
     (x,) = node.inputs
-    return g.select(g.op(ops.REDUCE_ANY, _is_nan(g, x), **node.attrs), math.nan, g.again(node, x))
+    return g.select(g.op(ops.REDUCE_ANY, _is_nan(g, x), **node.attrs), math.nan, g.clone_with(node, x))
 
 
 def _product(g: Builder, node: Node) -> Value:
@@ -90,7 +90,7 @@ def _product(g: Builder, node: Node) -> Value:
     zeros = [g.full(x.shape, 0, x.dtype) for x in bias]
 
     def product(*factors: Value) -> Value:
-        return g.again(node, *factors, *zeros)
+        return g.clone_with(node, *factors, *zeros)
 
     def sign(x: Value) -> Value:
         return g.sub(g.cast(g.greater(x, 0), x.dtype), g.cast(g.less(x, 0), x.dtype))

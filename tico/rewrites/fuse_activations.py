@@ -37,4 +37,4 @@ def fuse_activations(g: Builder, layer: Node, activation: Node) -> Value | None:
     """
     if layer.attrs.get("activation") != "NONE":
         return None
-    return g.again(layer, *layer.inputs, activation=activation.op.name)
+    return g.clone_with(layer, *layer.inputs, activation=activation.op.name)

@@ -21,8 +21,8 @@ class HostState:
         self._before = self._tensors
         self._overwritten: list[tuple[Tensor, Tensor]] = []
         self._undoing = False
-        self.known_tame: dict[str, Tensor] = {}
-        """For a state, the tensor in which a kernel found only ordinary numbers."""
+        self.known_finite: dict[str, Tensor] = {}
+        """For a state, the tensor in which a kernel found only finite numbers."""
 
     def __getitem__(self, name: str) -> Tensor:
         tensor = self._tensors.get(name)
@@ -47,14 +47,14 @@ class HostState:
 
     def undo(self) -> None:
         self._undoing = True
-        self.known_tame = {}
+        self.known_finite = {}
         for block, numbers in reversed(self._overwritten):
             block.copy_(numbers)
         self._tensors = self._before
         self._undoing = False
 
     def reset(self) -> None:
-        self._tensors, self._before, self._overwritten, self.known_tame = {}, {}, [], {}
+        self._tensors, self._before, self._overwritten, self.known_finite = {}, {}, [], {}
 
 
 class HostBackend(Backend):

@@ -16,7 +16,7 @@ LARGEST = 3.4e38
 """Just below what LiteRT makes of an infinity."""
 
 
-class _Odd(IntEnum):
+class NonFinite(IntEnum):
     """What a value may have got from a constant, such as a mask's -inf."""
 
     NOTHING = 0
@@ -68,10 +68,10 @@ def why_refused(node: Node) -> str | None:
     return None
 
 
-def _oddness(low: float, high: float) -> _Odd:
+def _non_finite_in(low: float, high: float) -> NonFinite:
     if math.isnan(low) or high == math.inf:
-        return _Odd.NAN if math.isnan(low) else _Odd.INFINITY
-    return _Odd.MINUS_INFINITY if low == -math.inf else _Odd.NOTHING
+        return NonFinite.NAN if math.isnan(low) else NonFinite.INFINITY
+    return NonFinite.MINUS_INFINITY if low == -math.inf else NonFinite.NOTHING
 
 
 class _Watcher:
@@ -79,13 +79,13 @@ class _Watcher:
         self.g = Builder()
         self.checks: list[tuple[Value, str]] = []
         self._copies: dict[Value, Value] = {}
-        self._odd: dict[Value, _Odd] = {}
+        self._non_finite: dict[Value, NonFinite] = {}
 
     def copy_of(self, old: Value) -> Value:
         if old not in self._copies:
             new = self._copies[old] = Value(old.shape, old.dtype, name=old.name, data=old.data)
             if old.data is not None and old.dtype.is_float and old.numel:
-                self._odd[new] = _oddness(*map(float, old.data.tensor().aminmax()))
+                self._non_finite[new] = _non_finite_in(*map(float, old.data.tensor().aminmax()))
         return self._copies[old]
 
     def add(self, node: Node) -> None:
@@ -137,27 +137,27 @@ class _Watcher:
             count = self.g.cast(self._flat(operands[1]), DType.INT32)
             yield self.g.equal(self.g.clamp(count, 0, 8 * node.output.dtype.itemsize - 1), count)
         elif node.op in (ops.LAYER_NORM, ops.RMS_NORM) and not node.attrs["epsilon"] > 0:
-            yield self._is_finite(self.g.again(node, operands[0]))
+            yield self._is_finite(self.g.clone_with(node, operands[0]))
 
     def _follow_constants(self, node: Node) -> Iterator[Value]:
         """A constant's infinity is harmless while it is moved, compared, or added to scores."""
-        odd = {x: self._odd[x] for x in node.inputs if self._odd.get(x)}
-        padding = [_oddness(node.attrs["value"], node.attrs["value"])] if node.op is ops.PAD else []
-        worst = max([_Odd.NOTHING, *odd.values(), *padding])
-        if not worst or (node.op in _COMPARING and _Odd.CLAMPED not in odd.values()):
+        non_finite = {x: self._non_finite[x] for x in node.inputs if self._non_finite.get(x)}
+        padding = [_non_finite_in(node.attrs["value"], node.attrs["value"])] if node.op is ops.PAD else []
+        worst = max([NonFinite.NOTHING, *non_finite.values(), *padding])
+        if not worst or (node.op in _COMPARING and NonFinite.CLAMPED not in non_finite.values()):
             return
-        hides = worst <= _Odd.CLAMPED
+        hides = worst <= NonFinite.CLAMPED
         masks = node.inputs if node.op is ops.SOFTMAX else node.inputs[3:] if node.op is ops.ATTENTION else ()
         is_cast = node.op is ops.CAST and node.output.dtype.is_float
-        if node.op in _MOVING or is_cast or (node.op in _PICKING and worst is not _Odd.NAN):
-            self._odd[node.output] = worst
+        if node.op in _MOVING or is_cast or (node.op in _PICKING and worst is not NonFinite.NAN):
+            self._non_finite[node.output] = worst
         elif node.op is ops.ADD and hides:
-            self._odd[node.output] = _Odd.CLAMPED
-        elif hides and masks and tuple(odd) == masks:
-            if node.op is ops.SOFTMAX or worst is _Odd.CLAMPED:  # attention itself sees to a row of true -inf
+            self._non_finite[node.output] = NonFinite.CLAMPED
+        elif hides and masks and tuple(non_finite) == masks:
+            if node.op is ops.SOFTMAX or worst is NonFinite.CLAMPED:  # attention itself sees to a row of true -inf
                 yield self._is_finite(self.g.reduce(ops.REDUCE_MAX, node.inputs[-1], [-1]))
         else:
-            yield from map(self._is_finite, odd)
+            yield from map(self._is_finite, non_finite)
 
 
 def watched(graph: Graph) -> tuple[Graph, list[str]]:

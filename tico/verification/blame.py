@@ -26,7 +26,7 @@ from tico.verification.reference import Tensors, run_program
 from tico.verification.report import Divergence, Layer
 from tico.verification.trial import Trial, written
 
-_NEEDED = ("spell", "fold_lazily")
+_NEEDED = ("decompose", "fold_lazily")
 """Rewrites without which a Graph cannot be written or lowered."""
 
 
@@ -207,7 +207,7 @@ class Export:
             why = f"the converter of {place.source.op}, or the cpu kernel of {place.operator}"
             return _blamed(place, "converter", place.source.op, why) if place.operator else place
         if not self.trial.passes(written(fresh, fold=False)):
-            why = "the writer: the graph is right until it is spelled out in Circle's builtins and stored"
+            why = "the writer: the graph is right until it is decomposed into Circle's builtins and stored"
             return _blamed(place, "writer", place.source.op, why)
         if changed := _changed_weights(self.file, written(fresh, fold=False)):
             others = f" and {len(changed) - 1} more" * (len(changed) > 1)

@@ -7,7 +7,7 @@ from typing import Any
 from tico.export.converters.promotion import as_numbers, overloads
 from tico.export.registry import Converting, aten, converts, require
 from tico.ir import Builder, DType, Op, Value, ops
-from tico.ir.spellings.elementwise import polynomial
+from tico.ir.decompositions.elementwise import polynomial
 
 Formula = Callable[..., Value]
 

@@ -31,7 +31,7 @@ def builtin(infer: Infer) -> Op:
 
 
 def composite(infer: Infer) -> Op:
-    """Declare an operator that Circle lacks. It needs a spelling in `tico.ir.spellings`."""
+    """Declare an operator that Circle lacks. It needs a decomposition in `tico.ir.decompositions`."""
     return declare(infer.__name__, infer, composite=True)
 
 

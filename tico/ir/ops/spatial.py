@@ -1,6 +1,6 @@
 """Convolutions, pools and resizing, all channels-last.
 
-Padding is explicit: a pair for each spatial axis. Circle only knows SAME and VALID, so a file spells out the rest.
+Padding is explicit: a pair for each spatial axis. Circle only knows SAME and VALID, so a file decomposes the rest.
 """
 
 import numpy as np

@@ -35,7 +35,7 @@ def pad_heads(g: Rewriter, node: Node) -> Value | None:
     for x in node.inputs[:3]:
         if (x, size) not in g.memo or not g.memo[x, size].uses:
             g.memo[x, size] = _widened(g, x, 3, size)
-    padded = g.again(node, *(g.memo[x, size] for x in node.inputs[:3]), *node.inputs[3:])
+    padded = g.clone_with(node, *(g.memo[x, size] for x in node.inputs[:3]), *node.inputs[3:])
     return g.narrow(padded, 3, 0, node.output.shape[3])
 
 
@@ -96,4 +96,4 @@ def unpad_in_weights(g: Builder, node: Node) -> Value | None:
     if rest or size >= padded or not view.walks(heads_side_by_side(shape, size)):
         return None
     columns = g.reshape(_widened(g, g.reshape(weight, (-1, heads, size)), 2, padded), (-1, heads * padded))
-    return g.again(node, g.reshape(g.op(MERGE_HEADS, view.base), (*x.shape[:-1], -1)), columns, *bias)
+    return g.clone_with(node, g.reshape(g.op(MERGE_HEADS, view.base), (*x.shape[:-1], -1)), columns, *bias)

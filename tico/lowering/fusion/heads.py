@@ -68,6 +68,6 @@ def projection_of(g: Builder, heads: Node) -> tuple[Node, Value, Value] | None:
 def project(g: Builder, layer: Node, weight: Value, bias: Value, has_bias: bool) -> Value:
     """Copy `layer` with another weight. The copy keeps the layer's source line."""
     source, g.source = g.source, layer.source
-    result = g.again(layer, layer.inputs[0], weight, *[bias] * has_bias)
+    result = g.clone_with(layer, layer.inputs[0], weight, *[bias] * has_bias)
     g.source = source
     return result

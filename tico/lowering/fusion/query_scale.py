@@ -22,5 +22,5 @@ def scale_query_weights(g: Builder, node: Node) -> Value | None:
         return None
     layer, *constants = projection
     weight, bias = (g.cast(g.mul(g.widen(x), scale), x.dtype) for x in constants)
-    q = g.again(heads, project(g, layer, weight, bias, len(layer.inputs) == 3), start=0)
-    return g.again(node, g.again(rotary, q, *rotary.inputs[1:]) if rotary else q, *others, scale=1.0)
+    q = g.clone_with(heads, project(g, layer, weight, bias, len(layer.inputs) == 3), start=0)
+    return g.clone_with(node, g.clone_with(rotary, q, *rotary.inputs[1:]) if rotary else q, *others, scale=1.0)

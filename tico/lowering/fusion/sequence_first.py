@@ -35,7 +35,7 @@ def split_batch_from_heads(g: Builder, node: Node) -> Value | None:
         for x, source in zip(operands, sources)
     ]
     parted = [g.reshape(x, (batch, -1, *x.shape[2:])) if old_batch != batch and x.shape[1] != 1 else x for x in masks]
-    return g.reshape(g.again(node, *heads, *parted), node.output.shape)
+    return g.reshape(g.clone_with(node, *heads, *parted), node.output.shape)
 
 
 def _uncut(x: Value) -> Value | None:
@@ -64,7 +64,7 @@ def project_batch_first(g: Rewriter, node: Node) -> Value | None:
         g.memo[x] = transpose.inputs[0]
     elif x not in g.memo or not g.memo[x].uses:
         g.memo[x] = g.transpose(x, _SWAP)
-    return g.transpose(g.again(node, g.memo[x], *node.inputs[1:]), _SWAP)
+    return g.transpose(g.clone_with(node, g.memo[x], *node.inputs[1:]), _SWAP)
 
 
 def _attended(x: Value) -> Iterator[Value]:
@@ -99,4 +99,4 @@ def merge_batch_first(g: Builder, node: Node) -> Value | None:
     if min(batch, length) < 2 or x.shape[-1] != heads * size or not is_sequence_first:
         return None
     merged = g.reshape(g.transpose(view.base, (0, 2, 1, 3)), (batch, length, -1))
-    return g.reshape(g.transpose(g.again(node, merged, *constants), _SWAP), node.output.shape)
+    return g.reshape(g.transpose(g.clone_with(node, merged, *constants), _SWAP), node.output.shape)

@@ -19,7 +19,7 @@ def apply_before_transpose(g: Builder, node: Node) -> Value | None:
     transpose = before_reshapes(node.inputs[0], alone=True).made_by(ops.TRANSPOSE, alone=True)
     if transpose is None:
         return None
-    return g.reshape(g.again(transpose, g.again(node, transpose.inputs[0])), node.output.shape)
+    return g.reshape(g.clone_with(transpose, g.clone_with(node, transpose.inputs[0])), node.output.shape)
 
 
 @rewrites(ops.TRANSPOSE)
@@ -39,7 +39,7 @@ def transpose_before_constants(g: Builder, node: Node) -> Value | None:
         return None
     moved = {"axis": perm.index(x.node.attrs["axis"])} if x.node.op is ops.CONCATENATION else {}
     g.source = x.node.source
-    return g.again(x.node, *(g.transpose(g.at_rank(y, x.rank), perm) for y in x.node.inputs), **moved)
+    return g.clone_with(x.node, *(g.transpose(g.at_rank(y, x.rank), perm) for y in x.node.inputs), **moved)
 
 
 def _beside_constants(x: Value) -> Value | None:

@@ -52,7 +52,7 @@ def _split_pair(last: Node, chip: int, chips: int) -> list[Node] | None:
     g = share.g
     g.source = last.source
     columns = share.of(weight, Split(1, run, chips))
-    partial = g.again(last, part, columns, *(g.div(b, chips) for b in bias), activation="NONE")
+    partial = g.clone_with(last, part, columns, *(g.div(b, chips) for b in bias), activation="NONE")
     replace(last, [g.activate(g.op(ALL_REDUCE, partial), last.attrs["activation"])])
     return g.nodes
 

@@ -112,7 +112,7 @@ def _in_strips(tt: Lowerer, x: Value, weight: Value, bias: Value, window: l1.Win
 def _as_one_line(tt: Lowerer, x: Value, weight: Value, bias: Value) -> Value:
     """An image that is one pixel wide has the same elements as one that is one pixel high."""
     swapped = {name: tt.node.attrs[name][::-1] for name in ("stride", "dilation", "padding")}
-    return tt.g.again(tt.node, *(tt.g.transpose(y, (0, 2, 1, 3)) for y in (x, weight)), bias, **swapped)
+    return tt.g.clone_with(tt.node, *(tt.g.transpose(y, (0, 2, 1, 3)) for y in (x, weight)), bias, **swapped)
 
 
 def _plan_in_l1(window: l1.Window) -> tuple[int, dict[str, Any]] | None:

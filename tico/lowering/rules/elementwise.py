@@ -170,4 +170,4 @@ def in_fewer_axes(tt: Lowerer, *operands: Value, **attrs: Any) -> Value:
             x = g.broadcast_to(x, (*outer, *inner))
         return g.reshape(x, (-1, *inner))
 
-    return g.again(tt.node, *map(folded, operands, shapes))
+    return g.clone_with(tt.node, *map(folded, operands, shapes))

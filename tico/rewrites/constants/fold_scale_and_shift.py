@@ -43,7 +43,7 @@ def _absorbed(g: Builder, node: Node, layer: Node, vector: Value, keep: Callable
     else:
         column = lazy.move_axis(lazy.at_rank(row, weight.rank), -1, CHANNEL_AXIS[layer.op])
         weight, bias = keep(lazy.mul(weight, column)), [g.mul(b, keep(row)) for b in bias]
-    return g.reshape(g.again(layer, x, weight, *bias, activation=node.attrs["activation"]), node.output.shape)
+    return g.reshape(g.clone_with(layer, x, weight, *bias, activation=node.attrs["activation"]), node.output.shape)
 
 
 def _evaluated_now(g: Rewriter, constant: Value) -> Value:

@@ -25,7 +25,7 @@ def absorb_transposes(g: Builder, node: Node) -> Value | None:
         return g.reshape(inner.inputs[0], node.attrs["shape"]) if inner and only_moves_ones(inner) else None
     a, b = node.inputs
     if plain := _unswapped(a):
-        return g.again(node, plain, b, adjoint_lhs=not node.attrs["adjoint_lhs"])
+        return g.clone_with(node, plain, b, adjoint_lhs=not node.attrs["adjoint_lhs"])
     if plain := _unswapped(b):
-        return g.again(node, a, plain, adjoint_rhs=not node.attrs["adjoint_rhs"])
+        return g.clone_with(node, a, plain, adjoint_rhs=not node.attrs["adjoint_rhs"])
     return None

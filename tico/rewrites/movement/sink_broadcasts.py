@@ -18,5 +18,5 @@ def sink_broadcasts(g: Builder, node: Node) -> Value | None:
     if all(new is old for new, old in zip(operands, node.inputs[first:])):
         return None
     if node.op is ops.ATTENTION:
-        return g.again(node, *node.inputs[:first], g.at_rank(operands[0], 4))
-    return g.broadcast_to(g.again(node, *operands), node.output.shape)
+        return g.clone_with(node, *node.inputs[:first], g.at_rank(operands[0], 4))
+    return g.broadcast_to(g.clone_with(node, *operands), node.output.shape)

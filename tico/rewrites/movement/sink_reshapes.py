@@ -19,4 +19,4 @@ def sink_reshapes(g: Builder, node: Node) -> Value | None:
     per_channel = all(is_per_channel(vector, image) for vector in vectors)
     if not per_channel or x.shape[-1:] != image.shape[-1:] or x.shape != node.output.shape:
         return None
-    return g.reshape(g.again(node, image, *vectors), x.shape)
+    return g.reshape(g.clone_with(node, image, *vectors), x.shape)

@@ -46,16 +46,16 @@ def _by_old_axis(items: Sequence[Any], perm: Perm) -> tuple[Any, ...]:
 
 
 def _elementwise(g: Builder, node: Node, inputs: list[Value], perm: Perm) -> Value:
-    return g.transpose(g.again(node, *inputs), perm)
+    return g.transpose(g.clone_with(node, *inputs), perm)
 
 
 def _on_axis(g: Builder, node: Node, inputs: list[Value], perm: Perm) -> Value:
-    return g.transpose(g.again(node, *inputs, axis=perm[node.attrs["axis"]]), perm)
+    return g.transpose(g.clone_with(node, *inputs, axis=perm[node.attrs["axis"]]), perm)
 
 
 def _on_every_axis(g: Builder, node: Node, inputs: list[Value], perm: Perm) -> Value:
     attrs = {name: _by_old_axis(item, perm) for name, item in node.attrs.items() if isinstance(item, tuple)}
-    return g.transpose(g.again(node, *inputs, **attrs), perm)
+    return g.transpose(g.clone_with(node, *inputs, **attrs), perm)
 
 
 def _reduction(g: Builder, node: Node, inputs: list[Value], perm: Perm) -> Value:

@@ -19,7 +19,7 @@ def absorb_scale(g: Builder, node: Node) -> Value | None:
         x = node.inputs[place]
         if (pair := scaled(before_reshapes(x, alone=True), alone=True)) and pair[1] > 0:
             operands = [*node.inputs[:place], g.reshape(pair[0], x.shape), *node.inputs[place + 1 :]]
-            return g.again(node, *operands, scale=node.attrs["scale"] * pair[1])
+            return g.clone_with(node, *operands, scale=node.attrs["scale"] * pair[1])
     return None
 
 
@@ -32,7 +32,7 @@ def group_queries(g: Builder, node: Node) -> Value | None:
     """
     q, k, v, *mask = node.inputs
     keys, values = _before_repeat(g, k), _before_repeat(g, v)
-    return g.again(node, q, keys, values, *mask) if keys and values and keys.shape[1] == values.shape[1] else None
+    return g.clone_with(node, q, keys, values, *mask) if keys and values and keys.shape[1] == values.shape[1] else None
 
 
 def _before_repeat(g: Builder, x: Value) -> Value | None:
@@ -59,7 +59,7 @@ def drop_known_mask(g: Rewriter, node: Node) -> Value | None:
     key = ("is causal", masks[0], q.shape[2], k.shape[2])
     if key not in g.memo:
         g.memo[key] = _is_causal(masks[0].data.array(), (q.shape[2], k.shape[2]))
-    return None if g.memo[key] is None else g.again(node, q, k, v, causal=g.memo[key])
+    return None if g.memo[key] is None else g.clone_with(node, q, k, v, causal=g.memo[key])
 
 
 def _is_causal(mask: np.ndarray, shape: tuple[object, object]) -> bool | None:

@@ -40,7 +40,7 @@ def narrow_rms_norm(g: Builder, node: Node) -> Value | None:
     norm = node.inputs[0].made_by(ops.RMS_NORM, alone=True)
     widened = norm.inputs[0].made_by(ops.CAST) if norm and len(norm.inputs) == 1 else None
     if norm and widened and node.output.dtype.is_half and widened.inputs[0].dtype is node.output.dtype:
-        return g.again(norm, widened.inputs[0])
+        return g.clone_with(norm, widened.inputs[0])
     return None
 
 
@@ -54,5 +54,5 @@ def fuse_norm_weight(g: Builder, node: Node) -> Value | None:
     for x, weight in either_order(node) if plain(node.output, ops.MUL) else ():
         norm = x.made_by(ops.RMS_NORM, ops.LAYER_NORM, alone=True)
         if norm is not None and len(norm.inputs) == 1 and weight.data is not None and is_row(weight, x):
-            return g.again(norm, norm.inputs[0], g.reshape(weight, x.shape[-1:]))
+            return g.clone_with(norm, norm.inputs[0], g.reshape(weight, x.shape[-1:]))
     return None

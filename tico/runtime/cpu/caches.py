@@ -58,8 +58,8 @@ def _is_finite(tensor: Tensor) -> bool:
 def _update_state(state: HostState, name: str, cache: Tensor, update: Tensor, start: Tensor) -> Tensor:
     if not state.has_changed(name) or cache.is_inference():  # the saved value is the file's, and states may share it
         cache = dense_copy(cache)
-    if name in state.known_tame and not _is_finite(update):
-        del state.known_tame[name]
+    if name in state.known_finite and not _is_finite(update):
+        del state.known_finite[name]
     state.overwrite(block_at(cache, update.shape, start), update)
     return cache
 
@@ -74,10 +74,10 @@ def _trimmed_attention(
 ) -> Tensor:
     # A NaN spoils the result even behind the mask, so only a cache without NaN can be trimmed.
     for name, cache in zip(names, (k, v)):
-        if state.known_tame.get(name) is not cache:
+        if state.known_finite.get(name) is not cache:
             if not _is_finite(cache):
                 return attention(q, k, v, mask, scale=scale, causal=False)
-            state.known_tame[name] = cache
+            state.known_finite[name] = cache
     count = used.shape[3]
     return attention(q, k.narrow(2, 0, count), v.narrow(2, 0, count), used, scale=scale, causal=False)
 

@@ -122,7 +122,9 @@ def find_convolution(g: Builder, node: Node) -> Value | None:
         return None  # oneDNN gets this case wrong, and the plain kernel avoids it
     taps = [int(count) for count in ops.kernel_of(filters)]
     if (padding := convolution_padding(node.attrs["padding"], node.attrs["stride"], taps)) is None:
-        return g.again(node, g.pad(x, [(0, 0), *node.attrs["padding"], (0, 0)]), filters, bias, padding=ops.NO_PADDING)
+        return g.clone_with(
+            node, g.pad(x, [(0, 0), *node.attrs["padding"], (0, 0)]), filters, bias, padding=ops.NO_PADDING
+        )
     perm = tuple(perm[axis] for axis in (_TO_TORCH if node.op is ops.CONV_2D else (3, 0, 1, 2)))
     window = (
         padding,
@@ -153,14 +155,14 @@ def stay_in_torchs_order(g: Builder, node: Node) -> Value | None:
     After:  y = transpose(a + b)
     """
     if node.op in onednn.ACTIVATIONS and (x := before_reshapes(node.inputs[0], alone=True)) is not node.inputs[0]:
-        return g.reshape(g.again(node, x), node.output.shape)  # as after a convolution in one dimension
+        return g.reshape(g.clone_with(node, x), node.output.shape)  # as after a convolution in one dimension
     images = [x.made_by(ops.TRANSPOSE) for x in node.inputs if x.data is None]
     if not images or any(image is None or image.attrs["perm"] != _FROM_TORCH for image in images):
         return None
     if node.output.rank != 4:
         return None
     operands = [x if x.data and not x.rank else g.transpose(g.at_rank(x, 4), inverse(_FROM_TORCH)) for x in node.inputs]
-    return g.transpose(g.again(node, *operands), _FROM_TORCH)
+    return g.transpose(g.clone_with(node, *operands), _FROM_TORCH)
 
 
 def _can_fuse_more(layer: Node) -> bool:
@@ -178,7 +180,7 @@ def fuse_residual(g: Builder, node: Node) -> Value | None:
         layer = image.made_by(CONVOLUTION, alone=True)
         if layer is not None and _can_fuse_more(layer) and residual is not image and residual.shape == image.shape:
             g.source = layer.source
-            return _activated(g, g.again(layer, *layer.inputs, residual), node)
+            return _activated(g, g.clone_with(layer, *layer.inputs, residual), node)
     return None
 
 
@@ -193,7 +195,7 @@ def fuse_activation(g: Builder, layer: Node, activation: Node) -> Value | None:
         return None
     if layer.op is LINEAR and not onednn.has_avx512():
         return None  # the product would be up to a fifth slower than with a pass of its own
-    return g.again(layer, *layer.inputs, then=onednn.activation_of(activation))
+    return g.clone_with(layer, *layer.inputs, then=onednn.activation_of(activation))
 
 
 def _vector(bias: Value) -> Tensor:

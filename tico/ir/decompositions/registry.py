@@ -1,4 +1,4 @@
-"""The table of spellings, and spelling a node out in full."""
+"""The table of decompositions, and decomposing a node down to builtins."""
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
@@ -9,47 +9,47 @@ from tico.ir.builder import Builder
 from tico.ir.graph import Graph, GraphError, Node, Op, Value
 from tico.ir.rewrite import Replacement, Rewrite, rewrite
 
-Spelling = TypeVar("Spelling", bound=Callable[..., Replacement])
+Decomposition = TypeVar("Decomposition", bound=Callable[..., Replacement])
 
 Table = dict[Op, list[Callable[..., Replacement]]]
 
-_SPELLINGS: Table = {}
+_DECOMPOSITIONS: Table = {}
 _IN_FILES: Table = {}
 """Those and the ones that only serve other runtimes, which lowering must not use."""
 
 
-def spells(*spelled: Op, only_in_files: bool = False) -> Callable[[Spelling], Spelling]:
-    """Register a spelling. Of several for one operator, the first that applies is used."""
+def decomposition_of(*decomposed: Op, only_in_files: bool = False) -> Callable[[Decomposition], Decomposition]:
+    """Register a decomposition. Of several for one operator, the first that applies is used."""
 
-    def register(function: Spelling) -> Spelling:
-        for op in spelled:
-            for table in (_IN_FILES,) if only_in_files else (_IN_FILES, _SPELLINGS):
+    def register(function: Decomposition) -> Decomposition:
+        for op in decomposed:
+            for table in (_IN_FILES,) if only_in_files else (_IN_FILES, _DECOMPOSITIONS):
                 table.setdefault(op, []).append(function)
         return function
 
     return register
 
 
-class SpellingBuilder(Builder):
-    """Lets a spelling that serves several operators know which one it spells."""
+class DecompositionBuilder(Builder):
+    """Lets a decomposition that serves several operators know which one it decomposes."""
 
-    spelled: Node
+    decomposed: Node
 
 
-def spell(g: Builder, node: Node, table: Table = _SPELLINGS) -> Sequence[Value] | None:
-    """One step: the node's results from other operators, which may have spellings of their own."""
-    inner = SpellingBuilder(g.source)
-    inner.nodes, inner.spelled = g.nodes, node
-    for spelling in table.get(node.op, ()):
-        if (result := spelling(inner, *node.inputs, **node.attrs)) is not None:
+def decompose(g: Builder, node: Node, table: Table = _DECOMPOSITIONS) -> Sequence[Value] | None:
+    """One step: the node's results from other operators, which may have decompositions of their own."""
+    inner = DecompositionBuilder(g.source)
+    inner.nodes, inner.decomposed = g.nodes, node
+    for decomposition in table.get(node.op, ()):
+        if (result := decomposition(inner, *node.inputs, **node.attrs)) is not None:
             return as_tuple(result)
     if node.op.composite:
-        raise GraphError(f"{node.op} has no spelling")
+        raise GraphError(f"{node.op} has no decomposition")
     return None
 
 
-class Speller:
-    """Spells nodes out down to builtins, once for all nodes that are alike."""
+class Decomposer:
+    """Decomposes nodes down to builtins, once for all nodes that are alike."""
 
     def __init__(self) -> None:
         self._known: dict[Hashable, Graph | None] = {}
@@ -63,6 +63,6 @@ class Speller:
             operands = [Value(*value.type) for value in node.inputs]
             alone = Node(node.op, operands, node.attrs, node.source)
             graph = Graph(operands, [alone], alone.outputs)
-            rewrite(graph, [Rewrite("spell", None, partial(spell, table=_IN_FILES))])
+            rewrite(graph, [Rewrite("decompose", None, partial(decompose, table=_IN_FILES))])
             self._known[key] = None if alone.live else graph
         return self._known[key]

@@ -2,12 +2,12 @@
 
 from tico.ir import ops
 from tico.ir.builder import Builder
+from tico.ir.decompositions.registry import decomposition_of
 from tico.ir.dims import product
 from tico.ir.graph import Value
-from tico.ir.spellings.registry import spells
 
 
-@spells(ops.GATHER_ELEMENTS)
+@decomposition_of(ops.GATHER_ELEMENTS)
 def gather_elements(g: Builder, x: Value, indices: Value, *, axis: int) -> Value:
     """With the axis last and the others flattened, each row gathers from its own row."""
     x, indices = g.move_axis(x, axis, -1), g.move_axis(indices, axis, -1)

@@ -4,8 +4,8 @@ import math
 
 from tico.ir import ops
 from tico.ir.builder import Builder
+from tico.ir.decompositions.registry import decomposition_of
 from tico.ir.graph import Value
-from tico.ir.spellings.registry import spells
 
 
 def _scaled_to_unit_square(g: Builder, x: Value, vectors: tuple[Value, ...], epsilon: float) -> Value:
@@ -16,19 +16,19 @@ def _scaled_to_unit_square(g: Builder, x: Value, vectors: tuple[Value, ...], eps
     return result
 
 
-@spells(ops.LAYER_NORM)
+@decomposition_of(ops.LAYER_NORM)
 def layer_norm(g: Builder, x: Value, *weight_and_bias: Value, epsilon: float) -> Value:
     wide = g.widen(x)
     centred = g.sub(wide, g.reduce(ops.MEAN, wide, [-1], keep_dims=True))
     return g.cast(_scaled_to_unit_square(g, centred, weight_and_bias, epsilon), x.dtype)
 
 
-@spells(ops.RMS_NORM)
+@decomposition_of(ops.RMS_NORM)
 def rms_norm(g: Builder, x: Value, *weight: Value, epsilon: float) -> Value:
     return g.cast(_scaled_to_unit_square(g, g.widen(x), weight, epsilon), x.dtype)
 
 
-@spells(ops.ATTENTION)
+@decomposition_of(ops.ATTENTION)
 def attention(g: Builder, q: Value, k: Value, v: Value, *mask: Value, scale: float, causal: bool) -> Value:
     (batch, heads, queries, width), (_, groups, keys, _) = q.shape, k.shape
     # The query heads that share a key head become more rows, so keys and values are never repeated.

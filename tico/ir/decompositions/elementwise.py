@@ -5,15 +5,15 @@ from collections.abc import Callable, Sequence
 
 from tico.ir import ops
 from tico.ir.builder import Builder
+from tico.ir.decompositions.registry import decomposition_of
 from tico.ir.graph import Op, Value
-from tico.ir.spellings.registry import spells
 
 Function = Callable[[Builder, Value], Value]
 
 
 def function(op: Op) -> Callable[[Function], Function]:
     def register(body: Function) -> Function:
-        spells(op)(lambda g, x: g.cast(body(g, g.widen(x)), x.dtype))
+        decomposition_of(op)(lambda g, x: g.cast(body(g, g.widen(x)), x.dtype))
         return body
 
     return register
