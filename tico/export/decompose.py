@@ -10,9 +10,9 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
-import tico.export.converters
 import tico.export.decompositions  # noqa: F401 (they register themselves)
 from tico.errors import TicoWarning
+from tico.export import converters  # noqa: F401 (they register themselves)
 from tico.export.capture import explain, quiet_torch
 from tico.export.conditions import restore_guards
 from tico.export.in_place import NeedsSecondTrace, is_idle_dropout

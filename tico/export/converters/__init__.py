@@ -1,6 +1,7 @@
 """Converters from ATen operators to Graph operators, one family a file. Each has its operator's own signature."""
 
-from tico.export.converters import (  # noqa: F401 (they register themselves)
+# ruff: noqa: F401 (they register themselves)
+from tico.export.converters import (
     bitwise,
     convolution,
     creation,

@@ -15,7 +15,7 @@ Table = dict[Op, list[Callable[..., Replacement]]]
 
 _DECOMPOSITIONS: Table = {}
 _IN_FILES: Table = {}
-"""Those and the ones that only serve other runtimes, which lowering must not use."""
+"""What the writer uses: all decompositions, also those that only serve other runtimes and that lowering must not use."""
 
 
 def decomposition_of(*decomposed: Op, only_in_files: bool = False) -> Callable[[Decomposition], Decomposition]:
@@ -37,7 +37,7 @@ class DecompositionBuilder(Builder):
 
 
 def decompose(g: Builder, node: Node, table: Table = _DECOMPOSITIONS) -> Sequence[Value] | None:
-    """One step: the node's results from other operators, which may have decompositions of their own."""
+    """Decompose a node by one step. The new operators may have decompositions of their own."""
     inner = DecompositionBuilder(g.source)
     inner.nodes, inner.decomposed = g.nodes, node
     for decomposition in table.get(node.op, ()):
