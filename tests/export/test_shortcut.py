@@ -187,3 +187,9 @@ def test_a_private_part_of_torch_that_has_moved_is_reported(second_traces, monke
     with pytest.warns(tico.TicoWarning, match="trace the model twice.*_graph_module"):
         assert_exports(Function(residual), torch.randn(3, 4))
     assert second_traces
+
+
+@pytest.mark.filterwarnings("error::tico.TicoWarning")
+def test_a_sparse_tensor_is_refused_without_a_warning():
+    with pytest.raises(tico.ExportError):
+        tico.convert(Function(lambda x: x.to_sparse()).eval(), (torch.randn(3, 4),))

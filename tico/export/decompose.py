@@ -88,7 +88,7 @@ def _without_second_trace(program: ExportedProgram) -> ExportedProgram | None:
             return fast_decompose(program)
     except NeedsSecondTrace:
         return None
-    except (AttributeError, LookupError, TypeError) as error:  # it relies on private parts of torch, which may move
+    except (AttributeError, LookupError, RuntimeError, TypeError) as error:  # a private part of torch has changed
         message = f"The export takes longer, since torch {torch.__version__} has to trace the model twice: {error!r}."
         warnings.warn(f"{message} The result is still right. Please report this.", TicoWarning, stacklevel=4)
         return None

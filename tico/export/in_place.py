@@ -77,6 +77,8 @@ class InPlaceWrites:
 
     def _storages(self, node: fx.Node) -> set[Hashable]:
         parts = as_tuple(node.meta.get("val"))
+        if any(isinstance(part, Tensor) and part.layout is not torch.strided for part in parts):
+            raise NeedsSecondTrace(f"{node} is sparse, and has no storage")
         seeming = (part.untyped_storage()._cdata for part in parts if isinstance(part, Tensor))
         return {self._really.get(storage, storage) for storage in seeming}
 

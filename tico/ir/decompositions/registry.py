@@ -15,7 +15,7 @@ Table = dict[Op, list[Callable[..., Replacement]]]
 
 _DECOMPOSITIONS: Table = {}
 _IN_FILES: Table = {}
-"""What the writer uses: all decompositions, also those that only serve other runtimes and that lowering must not use."""
+"""What the writer uses: all decompositions, including those for other runtimes, which lowering must not use."""
 
 
 def decomposition_of(*decomposed: Op, only_in_files: bool = False) -> Callable[[Decomposition], Decomposition]:
