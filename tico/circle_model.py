@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from tico.circle import read_model, write_model
 from tico.errors import InputError
-from tico.files import PathLike, map_file, writing
 from tico.ir import Model
+from tico.support.files import PathLike, map_file, writing
 
 if TYPE_CHECKING:
     from tico.runtime.session import Session

@@ -13,9 +13,9 @@ from safetensors.torch import load_file, save
 from torch import Tensor
 
 from tico.errors import InputError, TicoError, TicoWarning
-from tico.files import require_writable, start_of, writing
 from tico.ir import Value
 from tico.runtime.inputs import converted, from_numpy
+from tico.support.files import require_writable, start_of, writing
 
 SUFFIXES = (".npy", ".npz", ".safetensors")
 

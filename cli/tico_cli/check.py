@@ -3,7 +3,7 @@ from typing import Any
 
 import click
 
-from tico.files import refuse_overwriting
+from tico.support.files import refuse_overwriting
 from tico_cli.common import (
     CHECK_FAILED,
     arch_option,
@@ -32,7 +32,7 @@ def check(file: str, as_json: bool, html: str | None, **options: Any) -> None:
     from tico.jobs.describe import report_text
     from tico.jobs.run import CheckFailed, check_file, roofline_lines
     from tico.jobs.verify import check_with_page
-    from tico.terminal import progress
+    from tico.support.terminal import progress
 
     if html is not None:
         refuse_overwriting(html, [file])

@@ -2,8 +2,8 @@ import os
 
 import click
 
-from tico.files import refuse_overwriting, require_writable
 from tico.precision import Precision
+from tico.support.files import refuse_overwriting, require_writable
 from tico_cli.common import CHECK_FAILED, error_bound_options, fail, guarded, parse_precision, subject_options
 
 
@@ -71,8 +71,8 @@ def export(
     from tico.jobs.precision import store_precision
     from tico.loading.dynamic import make_dynamic
     from tico.loading.subject import load_subject
+    from tico.support.terminal import progress
     from tico.tensor_files import input_files
-    from tico.terminal import progress
     from tico.verification.compare import Tolerance
 
     if task == "generate" and (inputs or dynamic or golden or calibration or min_pcc or precision == "auto"):

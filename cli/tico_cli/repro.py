@@ -25,7 +25,7 @@ from tico_cli.common import arch_option, device_id_option, guarded, precision_op
 def repro(file: str, **options: Any) -> None:
     """Write a ticket and a standalone pytest for each host fallback, refused call and wrong result in FILE."""
     from tico.jobs.repro import repro_file
-    from tico.terminal import progress
+    from tico.support.terminal import progress
 
     with progress(f"Lowering {file}"):
         lines = repro_file(file, **options)

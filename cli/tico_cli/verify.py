@@ -3,7 +3,7 @@ from typing import Any
 
 import click
 
-from tico.files import refuse_overwriting, require_writable
+from tico.support.files import refuse_overwriting, require_writable
 from tico_cli.common import (
     CHECK_FAILED,
     COMPUTING_DEVICES,
@@ -58,7 +58,7 @@ def verify(
         raise click.UsageError("Give one of --golden FILE and --against MODEL.")
     if against is None and (inputs or weights or dtype):
         raise click.UsageError("--input, --weights and --dtype go with --against. A golden file has its own inputs.")
-    from tico.terminal import progress
+    from tico.support.terminal import progress
 
     with progress("Loading"):
         from tico.jobs.export import runnable, source_files

@@ -5,8 +5,8 @@ from collections import Counter, defaultdict
 from contextlib import suppress
 from math import isnan
 
-from tico.files import writing
 from tico.ledger import Entry, kind_of
+from tico.support.files import writing
 
 ROUNDING = 2**-22
 """An error below this is float32's own rounding, and counts as this much when two errors are compared."""

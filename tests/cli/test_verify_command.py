@@ -16,7 +16,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support import ROOT
-from tico.terminal import doing, progress, table
+from tico.support.terminal import doing, progress, table
 
 MODEL = """
 import torch

@@ -20,9 +20,9 @@ from torch import nn
 
 import tico
 from tests.zoo import ZOO
-from tico.files import together, writing
 from tico.ir import ops
 from tico.lowering.registry import RULES
+from tico.support.files import together, writing
 
 MODEL = """import torch
 class Net(torch.nn.Linear):
@@ -101,7 +101,7 @@ def test_a_disk_that_reports_late_replaces_none_of_a_group(tmp_path, monkeypatch
 
 HALFWAY = """
 import sys, time
-from tico import files
+from tico.support import files
 with files.together(), files.writing("first") as first, files.writing("second") as second:
     first.write(bytes(100_000)), second.write(bytes(100_000))
     print(flush=True)

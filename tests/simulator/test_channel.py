@@ -10,9 +10,9 @@ import torch
 
 import tico
 from tests.support import ROOT, Function
-from tico import terminal
 from tico.runtime.backend import Options
 from tico.runtime.simulator import channel, device, installation
+from tico.support import terminal
 
 X = torch.linspace(-2, 2, 64).reshape(2, 32).bfloat16().float()
 

@@ -11,7 +11,6 @@ from typing import Any
 from torch import Tensor
 
 from tico import lowering, precision
-from tico.arguments import as_call
 from tico.calibration.weights import SMALLER, Group, groups_of
 from tico.circle_model import CircleModel, open_model
 from tico.errors import InputError
@@ -23,7 +22,8 @@ from tico.runtime.inputs import as_tensor, graph_for, sizes_of
 from tico.runtime.session import load
 from tico.runtime.store import Store
 from tico.runtime.structure import bind
-from tico.terminal import doing
+from tico.support.arguments import as_call
+from tico.support.terminal import doing
 from tico.verification.compare import Tolerance, compare
 
 Sample = Sequence[Tensor]

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tico.arguments import as_tuple
 from tico.circle.contents import Contents
 from tico.circle.decode import DECODERS
 from tico.circle.flat import Table
@@ -18,6 +17,7 @@ from tico.ir.data import BytesData
 from tico.ir.decompositions import Decomposer
 from tico.ir.dims import is_static, symbol
 from tico.ir.ops.declare import expect
+from tico.support.arguments import as_tuple
 
 DYNAMIC = symbol("dynamic")
 """Stands for -1 in a declared shape."""

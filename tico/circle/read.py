@@ -14,9 +14,9 @@ from tico.errors import FileFormatError, TicoError
 from tico.ir import Data, DType, Model, Source
 from tico.ir.data import SMALL_BYTES
 from tico.ir.decompositions import Decomposer
-from tico.ir.garbage import few_collections
 from tico.ir.model import DEFAULT_ENTRY
 from tico.ir.ops.declare import expect
+from tico.support.gc_tuning import few_collections
 
 
 def _signatures(contents: Contents) -> dict[int, Table]:

@@ -10,7 +10,7 @@ from tico.circle.notes import to_json, tree_to_json
 from tico.circle.subgraph import Subgraph
 from tico.ir import Data, Entry, Model, Source
 from tico.ir.decompositions import Decomposer
-from tico.ir.garbage import few_collections
+from tico.support.gc_tuning import few_collections
 from tico_schema import circle as schema
 
 STATE_PREFIX = "state:"

@@ -15,11 +15,11 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from tico.arguments import as_call
 from tico.errors import ExportError, InputError, TicoWarning
 from tico.export.dot_data import traced_data
 from tico.export.sources import exact_lines, is_library
 from tico.ir.data import storage_key
+from tico.support.arguments import as_call
 
 _DATA_DEPENDENT = (
     "its control flow or a shape depends on the values in a tensor, and an exported graph has one path and known "

@@ -10,7 +10,6 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
-from tico.arguments import as_tuple
 from tico.errors import ExportError
 from tico.export.conditions import conditions_of
 from tico.export.registry import CONVERTERS, Converting, Unsupported, dtype_of, require
@@ -36,6 +35,7 @@ from tico.ir.data import storage_key
 from tico.ir.ops.declare import same_shape
 from tico.ir.rewrite import set_origin
 from tico.passes._editing import stored_tensor
+from tico.support.arguments import as_tuple
 
 _REFUSALS = (Unsupported, DynamicDimension, GraphError)
 _STATE_CHANGES = ("BUFFER_MUTATION", "PARAMETER_MUTATION")

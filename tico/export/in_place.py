@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from tico.arguments import as_tuple
 from tico.export.registry import aten
 from tico.passes._editing import arguments
+from tico.support.arguments import as_tuple
 
 
 class NeedsSecondTrace(Exception):

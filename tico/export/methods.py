@@ -10,7 +10,6 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind, OutputSpec, TensorArgument
 
-from tico.arguments import split_examples
 from tico.circle_model import CircleModel
 from tico.errors import ExportError, InputError
 from tico.export.capture import capture
@@ -20,9 +19,10 @@ from tico.export.size_one import branches_at_one, refuse_diverging_size_one
 from tico.export.snapshots import Snapshots
 from tico.ir import Model
 from tico.ir.data import storage_key
-from tico.ir.garbage import few_collections
 from tico.ir.model import DEFAULT_ENTRY
 from tico.passes._editing import stored_tensor
+from tico.support.arguments import split_examples
+from tico.support.gc_tuning import few_collections
 
 
 @few_collections()

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tico.arguments import as_tuple
 from tico.export.in_place import NeedsSecondTrace
+from tico.support.arguments import as_tuple
 
 _ANSWERS = (bool, int, torch.dtype, torch.device, torch.layout)
 """A call that returns one of these only asks about a tensor's type, and is not recorded."""

@@ -11,11 +11,11 @@ from unittest.mock import patch
 import torch
 from torch.utils import _pytree as pytree
 
-from tico.arguments import Examples
 from tico.errors import TicoError, TicoWarning
 from tico.export.sources import is_library
 from tico.ir import Entry, Model
 from tico.ir.dims import Symbol, as_linear, substitute, symbol
+from tico.support.arguments import Examples
 
 _MOST_TRIALS = 31
 """This is enough for every subset of five dynamic sizes."""

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from tico.arguments import as_tuple
 from tico.circle_model import CircleModel, open_model
 from tico.errors import InputError
 from tico.export.methods import convert_methods
@@ -15,6 +14,7 @@ from tico.generation.settings import TOKENIZER, TOPIC, Settings
 from tico.generation.steps import Steps, refusal
 from tico.ir import DType
 from tico.ir.data import Blob, BytesData, Data
+from tico.support.arguments import as_tuple
 
 _DEFAULT_CACHE_SIZE = 1024
 _PREFILL_TOKENS = 64

@@ -8,11 +8,11 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-from tico.arguments import as_tuple
 from tico.ir import ops
 from tico.ir.builder import Builder, inverse
 from tico.ir.graph import Graph, GraphError, Node, Op, Origin, Source, Value, replace_uses
 from tico.ir.ops.declare import same_shape
+from tico.support.arguments import as_tuple
 
 Replacement = Value | Sequence[Value] | None
 _MOST_SWEEPS = 20

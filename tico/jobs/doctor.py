@@ -10,7 +10,7 @@ from tico import __version__
 from tico.errors import TicoError
 from tico.jobs.describe import size_text
 from tico.runtime import disk_cache
-from tico.terminal import doing, table
+from tico.support.terminal import doing, table
 
 _PACKAGES = {
     "torch": ("everything", "pip install torch"),

@@ -8,7 +8,6 @@ import torch
 
 from tico.circle_model import open_model
 from tico.errors import DeviceError, InputError
-from tico.files import refuse_overwriting, together, writing
 from tico.ir.dims import is_static
 from tico.lowering import lower
 from tico.runtime import report, ttnn_versions
@@ -16,6 +15,7 @@ from tico.runtime.choice import checked_options
 from tico.runtime.inputs import graph_for, sizes_of
 from tico.standalone.script import SCRIPT, WEIGHTS, Script
 from tico.standalone.source import prepare_folder
+from tico.support.files import refuse_overwriting, together, writing
 from tico.tensor_files import input_files, read_inputs
 
 

@@ -11,10 +11,10 @@ from tico.circle_model import CircleModel, is_tflite, open_model
 from tico.errors import InputError
 from tico.export.capture import explain
 from tico.export.convert import convert, convert_from_exported_program
-from tico.files import staged, together
 from tico.loading.model_file import split_name
 from tico.loading.subject import Subject
-from tico.terminal import doing
+from tico.support.files import staged, together
+from tico.support.terminal import doing
 from tico.verification.compare import Tolerance
 from tico.verification.expected import Expected, rounding_noise, run_module, save_golden
 from tico.verification.golden import Verification

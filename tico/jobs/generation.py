@@ -11,7 +11,6 @@ import torch
 from tico.circle import write_model
 from tico.circle_model import CircleModel, is_tflite, open_model
 from tico.errors import InputError
-from tico.files import staged
 from tico.generation.export import convert_for_generation
 from tico.generation.probing import InFloat32, ordinary_tokens
 from tico.generation.settings import settings_of
@@ -20,7 +19,8 @@ from tico.generation.tokens import decode, prefill
 from tico.jobs.export import Mismatch
 from tico.loading.subject import Subject
 from tico.runtime.session import load
-from tico.terminal import doing
+from tico.support.files import staged
+from tico.support.terminal import doing
 from tico.verification.compare import TOLERANCES, Tolerance, compare, given_bounds
 from tico.verification.golden import Verification
 from tico.verification.kernels import add_kernels, checking_calls, runs_kernels

@@ -14,7 +14,6 @@ from torch import Tensor
 
 from tico.circle_model import open_model
 from tico.errors import InputError
-from tico.files import refuse_overwriting, together, writing
 from tico.jobs.run import blank_inputs
 from tico.lowering import lower
 from tico.lowering.program import Program
@@ -31,8 +30,9 @@ from tico.standalone.reproducer import reproducer_text, run_reproducer, saved_da
 from tico.standalone.scan import scan
 from tico.standalone.source import one_line, prepare_folder
 from tico.standalone.ticket import ticket_text
+from tico.support.files import refuse_overwriting, together, writing
+from tico.support.terminal import doing
 from tico.tensor_files import input_files, read_inputs
-from tico.terminal import doing
 
 _LOOKED_FOR = {
     "emulator": "host fallbacks only, since no real ttnn ran",

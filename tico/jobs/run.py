@@ -9,7 +9,6 @@ from torch import Tensor
 from tico.circle.expressions import Expressions
 from tico.circle_model import CircleModel, open_model
 from tico.errors import DeviceError, InputError
-from tico.files import refuse_overwriting
 from tico.ir import Entry, Model
 from tico.ir.dims import Symbol, as_linear, substitute
 from tico.jobs.bench import bench, time_text
@@ -21,6 +20,7 @@ from tico.runtime.choice import checked_options
 from tico.runtime.inputs import describe, graph_for, sizes_of
 from tico.runtime.session import Session, load
 from tico.runtime.ttnn_device import ttnn_directory
+from tico.support.files import refuse_overwriting
 from tico.tensor_files import check_output_path, input_files, read_inputs, write_tensors
 
 _OTHER_SIZES = sorted({*range(1, 1025), *(2**n for n in range(17))}, key=lambda size: (abs(size - 32), size))

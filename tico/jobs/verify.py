@@ -9,7 +9,6 @@ import torch
 
 from tico.circle_model import CircleModel, open_model
 from tico.errors import InputError, TicoError
-from tico.files import require_writable, writing
 from tico.generation.settings import TOPIC as GENERATION
 from tico.ir import Model
 from tico.jobs.generation import check_generation
@@ -22,7 +21,8 @@ from tico.runtime.choice import checked_options
 from tico.runtime.inputs import graph_for, sizes_of
 from tico.runtime.program_backend import ProgramRunner
 from tico.runtime.session import Session, load
-from tico.terminal import doing
+from tico.support.files import require_writable, writing
+from tico.support.terminal import doing
 from tico.verification.compare import Tolerance
 from tico.verification.expected import Expected
 from tico.verification.golden import Verification

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from tico.arguments import as_tuple
 from tico.errors import InputError
 from tico.ir import Node, Op, ops
+from tico.support.arguments import as_tuple
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 

@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 from torch.nn.parameter import is_lazy
 
 from tico.errors import InputError
-from tico.files import start_of
 from tico.ir.data import storage_key
+from tico.support.files import start_of
 
 _WRAPPERS = ("state_dict", "model_state_dict", "model")
 """Where several parts of a checkpoint fit the model, the first of these holds its weights."""

@@ -15,11 +15,11 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
-from tico.arguments import split_examples
 from tico.errors import InputError, TicoError, TicoWarning
 from tico.export.capture import explain
 from tico.loading.importing import ModelFile, source_text
 from tico.runtime.inputs import from_numpy
+from tico.support.arguments import split_examples
 
 Loaded = tuple[nn.Module, tuple[Any, ...], dict[str, Any]]
 

@@ -14,11 +14,11 @@ from torch.utils import _pytree as pytree
 
 from tico.errors import InputError, TicoWarning
 from tico.export.capture import load_pt2
-from tico.files import start_of
 from tico.loading.checkpoints import load_weights
 from tico.loading.hub import load_pretrained
 from tico.loading.model_file import load_model_file
 from tico.loading.specs import InputSpec, parse_dtype
+from tico.support.files import start_of
 
 
 @dataclass

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from tico.ir import Data, Graph
-from tico.ir.garbage import few_collections
 from tico.lowering import rules  # noqa: F401 (importing them fills the table)
 from tico.lowering.driver import Driver
 from tico.lowering.formats import Formats
@@ -17,6 +16,7 @@ from tico.lowering.overrides import Overrides
 from tico.lowering.program import Program
 from tico.lowering.schedule import drop_unused, move_transfers_to_the_ends
 from tico.lowering.verifier import verify_program
+from tico.support.gc_tuning import few_collections
 
 if TYPE_CHECKING:
     from tico.runtime.backend import Options

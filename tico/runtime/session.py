@@ -12,10 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tico.arguments import as_call
 from tico.circle_model import CircleModel, open_model
 from tico.errors import InputError
-from tico.files import PathLike
 from tico.ir import Entry, Model, Tree
 from tico.ir.dims import is_static, substitute
 from tico.precision import DEFAULT, Precision
@@ -23,6 +21,8 @@ from tico.runtime.backend import Observer, Options, Runner
 from tico.runtime.choice import checked_options, choose_device, open_backend
 from tico.runtime.inputs import as_tensor, check_written_inputs, describe, graph_for, sizes_of
 from tico.runtime.structure import binder, flatten, unflatten
+from tico.support.arguments import as_call
+from tico.support.files import PathLike
 
 _CACHED_SHAPES = 16
 

@@ -19,7 +19,7 @@ from tico.passes import PassBase, registry
 from tico.passes._editing import is_functional
 from tico.passes._manager import run_passes
 from tico.rewrites import simplify
-from tico.terminal import doing
+from tico.support.terminal import doing
 from tico.verification.compare import Tolerance, compare
 from tico.verification.layers import compare_layers, first_wrong
 from tico.verification.reference import Tensors, run_program

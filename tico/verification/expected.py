@@ -14,13 +14,13 @@ from safetensors.torch import save
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from tico.arguments import Examples
 from tico.errors import InputError
 from tico.export.capture import explain
-from tico.files import PathLike, map_file, writing
 from tico.ir import Entry, Model, Tree
 from tico.runtime.inputs import as_tensor
 from tico.runtime.structure import bind, flatten
+from tico.support.arguments import Examples
+from tico.support.files import PathLike, map_file, writing
 
 Results = dict[str, Tensor]
 

@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
-from tico.arguments import Examples, as_call
 from tico.circle_model import CircleModel, open_model
 from tico.errors import InputError
-from tico.files import PathLike
 from tico.ir import Model
 from tico.passes import PassBase
 from tico.precision import DEFAULT, Precision
 from tico.runtime.session import Session, load
-from tico.terminal import doing
+from tico.support.arguments import Examples, as_call
+from tico.support.files import PathLike
+from tico.support.terminal import doing
 from tico.verification.blame import Export, blame_device, located
 from tico.verification.compare import Tolerance
 from tico.verification.expected import Expected, StructureDiffers, load_golden, rounding_noise, run_module

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from math import isnan
 
 from tico.ir import Source
-from tico.terminal import table
+from tico.support.terminal import table
 from tico.verification.compare import Comparison, Tolerance
 
 

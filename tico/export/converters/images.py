@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from tico.arguments import as_tuple
 from tico.ir import Builder, Dim, Value
 from tico.ir.dims import maximum
+from tico.support.arguments import as_tuple
 
 Item = TypeVar("Item")
 Pairs = Sequence[tuple[Dim, Dim]]

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from tico.arguments import as_tuple
 from tico.export.registry import Converting, aten, converts, require
 from tico.ir import Value, ops
 from tico.ir.dims import is_static
+from tico.support.arguments import as_tuple
 
 State = Sequence[Value]
 """The hidden state, and for an LSTM then the cell state."""

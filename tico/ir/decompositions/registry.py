@@ -4,10 +4,10 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import TypeVar
 
-from tico.arguments import as_tuple
 from tico.ir.builder import Builder
 from tico.ir.graph import Graph, GraphError, Node, Op, Value
 from tico.ir.rewrite import Replacement, Rewrite, rewrite
+from tico.support.arguments import as_tuple
 
 Decomposition = TypeVar("Decomposition", bound=Callable[..., Replacement])
 

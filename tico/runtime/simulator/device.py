@@ -21,7 +21,7 @@ from tico.runtime.device import Device, DeviceLost, Handle
 from tico.runtime.simulator.channel import Channel
 from tico.runtime.simulator.installation import simulator_environment
 from tico.runtime.ttnn_device import checked_version
-from tico.terminal import Heartbeat
+from tico.support.terminal import Heartbeat
 
 
 class Simulator(Device):
