@@ -13,8 +13,8 @@ import torch.nn.functional as F
 import tico
 from tests.support import Function
 from tico.circle_model import open_model
+from tico.export.capture.decompose import decomposition_table
 from tico.export.converters.promotion import overloads
-from tico.export.decompose import decomposition_table
 from tico.export.registry import CONVERTERS
 
 HALVES = [torch.bfloat16, torch.float16]

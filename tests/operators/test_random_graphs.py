@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 import tico
 from tests.operators.random_graphs import WRITING_STEPS, RandomModel
 from tico.circle_model import open_model
-from tico.export.capture import capture
+from tico.export.capture.decompose import decomposed
+from tico.export.capture.torch_export import capture
 from tico.export.convert import to_model
-from tico.export.decompose import decomposed
 from tico.ir import graph_text
 from tico.passes import registry
 from tico.rewrites import REWRITES

@@ -12,7 +12,7 @@ from tico.export.registry import Unsupported, aten
 from tico.export.symbols import Symbols
 from tico.ir import Dim
 from tico.ir.dims import maximum, minimum, surely_at_most
-from tico.passes._editing import arguments, calls, example
+from tico.passes.core.editing import arguments, calls, example
 
 _MARGINS: dict[str, Callable[[Dim], list[Dim]]] = {
     "==": lambda difference: [difference, -difference],

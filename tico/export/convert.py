@@ -11,15 +11,15 @@ from torch.export import ExportedProgram
 
 from tico.circle_model import CircleModel
 from tico.errors import InputError
-from tico.export.capture import capture, load_pt2
-from tico.export.decompose import decomposed
+from tico.export.capture.decompose import decomposed
+from tico.export.capture.torch_export import capture, load_pt2
 from tico.export.importer import import_program
 from tico.export.size_one import branches_at_one, refuse_diverging_size_one
 from tico.export.snapshots import Snapshots
 from tico.ir import Model, check_graph
 from tico.ir.model import DEFAULT_ENTRY
 from tico.passes import PassBase, registry
-from tico.passes._manager import run_passes
+from tico.passes.core.manager import run_passes
 from tico.rewrites import REWRITES, simplify
 from tico.support.arguments import as_call
 from tico.support.files import PathLike

@@ -11,11 +11,11 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from tico.errors import ExportError
+from tico.export.capture.sources import source_of
 from tico.export.conditions import conditions_of
 from tico.export.registry import CONVERTERS, Converting, Unsupported, dtype_of, require
 from tico.export.signature import constant, parameters_of, tensor_names, to_tree
 from tico.export.snapshots import Snapshots
-from tico.export.sources import source_of
 from tico.export.symbols import DATA_DEPENDENT, Symbols
 from tico.ir import (
     Data,
@@ -34,7 +34,7 @@ from tico.ir import (
 from tico.ir.data import storage_key
 from tico.ir.ops.declare import same_shape
 from tico.ir.rewrite import set_origin
-from tico.passes._editing import stored_tensor
+from tico.passes.core.editing import stored_tensor
 from tico.support.arguments import as_tuple
 
 _REFUSALS = (Unsupported, DynamicDimension, GraphError)

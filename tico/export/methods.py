@@ -12,15 +12,15 @@ from torch.export.graph_signature import InputKind, OutputKind, OutputSpec, Tens
 
 from tico.circle_model import CircleModel
 from tico.errors import ExportError, InputError
-from tico.export.capture import capture
+from tico.export.capture.decompose import decomposed
+from tico.export.capture.torch_export import capture
 from tico.export.convert import Passes, to_model
-from tico.export.decompose import decomposed
 from tico.export.size_one import branches_at_one, refuse_diverging_size_one
 from tico.export.snapshots import Snapshots
 from tico.ir import Model
 from tico.ir.data import storage_key
 from tico.ir.model import DEFAULT_ENTRY
-from tico.passes._editing import stored_tensor
+from tico.passes.core.editing import stored_tensor
 from tico.support.arguments import split_examples
 from tico.support.gc_tuning import few_collections
 

@@ -12,7 +12,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from tico.errors import TicoError, TicoWarning
-from tico.export.sources import is_library
+from tico.export.capture.sources import is_library
 from tico.ir import Entry, Model
 from tico.ir.dims import Symbol, as_linear, substitute, symbol
 from tico.support.arguments import Examples

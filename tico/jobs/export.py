@@ -9,7 +9,7 @@ from contextlib import redirect_stdout
 from tico.circle import write_model
 from tico.circle_model import CircleModel, is_tflite, open_model
 from tico.errors import InputError
-from tico.export.capture import explain
+from tico.export.capture.torch_export import explain
 from tico.export.convert import convert, convert_from_exported_program
 from tico.loading.model_file import split_name
 from tico.loading.subject import Subject

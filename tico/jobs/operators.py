@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import tico.lowering.rules  # noqa: F401 (they register themselves)
-from tico.export.decompose import decomposition_table
+from tico.export.capture.decompose import decomposition_table
 from tico.export.registry import CONVERTERS
 from tico.ir import Op, ops
 from tico.lowering.registry import RULES

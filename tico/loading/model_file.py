@@ -16,7 +16,7 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from tico.errors import InputError, TicoError, TicoWarning
-from tico.export.capture import explain
+from tico.export.capture.torch_export import explain
 from tico.loading.importing import ModelFile, source_text
 from tico.runtime.inputs import from_numpy
 from tico.support.arguments import split_examples

@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from tico.errors import InputError, TicoWarning
-from tico.export.capture import load_pt2
+from tico.export.capture.torch_export import load_pt2
 from tico.loading.checkpoints import load_weights
 from tico.loading.hub import load_pretrained
 from tico.loading.model_file import load_model_file

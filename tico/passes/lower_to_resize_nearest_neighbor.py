@@ -2,9 +2,9 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from tico.ir.ops.spatial import nearest_pixels
-from tico.passes._editing import Constants, arguments, aten, calls, example, finish, insert, replace
-from tico.passes._resize_ops import GATHER_PIXELS, RESIZE, UPSAMPLES, picked_pixels
 from tico.passes.base import PassBase, PassResult, registry
+from tico.passes.core.editing import Constants, arguments, aten, calls, example, finish, insert, replace
+from tico.passes.core.resize_ops import GATHER_PIXELS, RESIZE, UPSAMPLES, picked_pixels
 
 _INDEXES = (aten.index.Tensor, aten._unsafe_index.Tensor)
 

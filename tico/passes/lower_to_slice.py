@@ -4,8 +4,8 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from tico.passes._editing import Constants, arguments, aten, calls, example, finish, insert, replace, static_shape
 from tico.passes.base import PassBase, PassResult, registry
+from tico.passes.core.editing import Constants, arguments, aten, calls, example, finish, insert, replace, static_shape
 
 
 def _one_index(node: fx.Node, constants: Constants) -> int | None:

@@ -1,8 +1,8 @@
 from torch import fx
 from torch.export import ExportedProgram
 
-from tico.passes._editing import arguments, aten, calls, example, finish, is_functional
 from tico.passes.base import PassBase, PassResult, registry
+from tico.passes.core.editing import arguments, aten, calls, example, finish, is_functional
 
 _CATS = (aten.cat.default, aten.concat.default, aten.concatenate.default)
 

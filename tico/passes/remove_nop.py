@@ -5,8 +5,8 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from tico.passes._editing import arguments, aten, calls, example, finish, is_functional, replace
 from tico.passes.base import PassBase, PassResult, registry
+from tico.passes.core.editing import arguments, aten, calls, example, finish, is_functional, replace
 
 
 def _always(node: fx.Node) -> bool:

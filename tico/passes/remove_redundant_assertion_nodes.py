@@ -1,7 +1,7 @@
 from torch.export import ExportedProgram
 
-from tico.passes._editing import aten, calls, finish
 from tico.passes.base import PassBase, PassResult, registry
+from tico.passes.core.editing import aten, calls, finish
 
 ASSERTIONS = (
     aten._assert_tensor_metadata.default,

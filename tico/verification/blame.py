@@ -8,16 +8,16 @@ import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 
-from tico.export.decompose import decomposed, decomposition_table
+from tico.export.capture.decompose import decomposed, decomposition_table
+from tico.export.capture.sources import operator_name, source_of
 from tico.export.importer import import_program
 from tico.export.snapshots import Snapshots
-from tico.export.sources import operator_name, source_of
 from tico.ir import Data, Model, Node, Rewrite, Source
 from tico.ir.model import DEFAULT_ENTRY
 from tico.ir.rewrite import gate
 from tico.passes import PassBase, registry
-from tico.passes._editing import is_functional
-from tico.passes._manager import run_passes
+from tico.passes.core.editing import is_functional
+from tico.passes.core.manager import run_passes
 from tico.rewrites import simplify
 from tico.support.terminal import doing
 from tico.verification.compare import Tolerance, compare

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from tico.errors import InputError
-from tico.export.capture import explain
+from tico.export.capture.torch_export import explain
 from tico.ir import Entry, Model, Tree
 from tico.runtime.inputs import as_tensor
 from tico.runtime.structure import bind, flatten

@@ -10,10 +10,10 @@ from torch import Tensor, fx
 from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.export.graph_signature import InputKind, OutputKind
 
-from tico.export.capture import capture, explain
+from tico.export.capture.torch_export import capture, explain
 from tico.ir import Entry, Value
 from tico.ir.builder import inverse
-from tico.passes._editing import stored_tensor
+from tico.passes.core.editing import stored_tensor
 from tico.runtime.structure import bind
 from tico.support.arguments import Examples
 from tico.verification.expected import copied

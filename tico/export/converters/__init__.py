@@ -1,25 +1,9 @@
 """Converters from ATen operators to Graph operators, one family a file. Each has its operator's own signature."""
 
 # ruff: noqa: F401 (they register themselves)
-from tico.export.converters import (
-    bitwise,
-    convolution,
-    creation,
-    elementwise,
-    functions,
-    grid_sample,
-    indexing,
-    linear,
-    movement,
-    norms,
-    padding,
-    patches,
-    pooling,
-    recurrent,
-    reduction,
-    resize,
-    scans,
-    scatter,
-    sorting,
-    strides,
-)
+from tico.export.converters import creation, movement
+from tico.export.converters.elementwise import arithmetic, bitwise, functions
+from tico.export.converters.indexing import gather, scatter, strides
+from tico.export.converters.network import linear, norms, recurrent
+from tico.export.converters.reduction import reduce, scans, sorting
+from tico.export.converters.spatial import convolution, grid_sample, padding, patches, pooling, resize

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from tico.export.converters.images import along, gather_table, on_planes, pad_or_crop, per_axis
+from tico.export.converters.spatial.images import along, gather_table, on_planes, pad_or_crop, per_axis
 from tico.export.registry import Converting, aten, converts, require
 from tico.ir import Dim, DType, Op, Value, ops
 from tico.ir.dims import bounds, is_static, maximum, product

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tico.export.converters.writing import replaced
+from tico.export.converters.indexing.writing import replaced
 from tico.export.registry import Converting, aten, converts, require
 from tico.ir import Dim, DType, Value
 from tico.ir.dims import product

@@ -3,8 +3,17 @@
 from functools import reduce
 from typing import Any
 
-from tico.export.converters.images import Pairs, along, from_image, pad_or_crop, per_axis, positive, spread, to_image
-from tico.export.converters.patches import patches
+from tico.export.converters.spatial.images import (
+    Pairs,
+    along,
+    from_image,
+    pad_or_crop,
+    per_axis,
+    positive,
+    spread,
+    to_image,
+)
+from tico.export.converters.spatial.patches import patches
 from tico.export.registry import Converting, aten, converts
 from tico.ir import Value, ops
 from tico.ir.dims import product

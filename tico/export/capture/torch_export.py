@@ -16,8 +16,8 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from tico.errors import ExportError, InputError, TicoWarning
-from tico.export.dot_data import traced_data
-from tico.export.sources import exact_lines, is_library
+from tico.export.capture.dot_data import traced_data
+from tico.export.capture.sources import exact_lines, is_library
 from tico.ir.data import storage_key
 from tico.support.arguments import as_call
 

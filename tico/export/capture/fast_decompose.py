@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 
-from tico.export.in_place import InPlaceWrites, NeedsSecondTrace, out_of_place
-from tico.export.recording import record
+from tico.export.capture.in_place import InPlaceWrites, NeedsSecondTrace, out_of_place
+from tico.export.capture.recording import record
 from tico.export.registry import ATEN_DECOMPOSITIONS, CONVERTERS, aten
-from tico.passes._editing import writes_in_place
+from tico.passes.core.editing import writes_in_place
 from tico.passes.remove_nop import READ_MEMORY, VIEWS
 
 _NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float)

@@ -5,7 +5,7 @@ only tells each place which update is its last, and a gather fetches that. So an
 """
 
 from tico.export.converters.promotion import as_numbers, combine
-from tico.export.converters.scans import scan
+from tico.export.converters.reduction.scans import scan
 from tico.ir import Builder, Dim, DType, Op, Value, ops
 from tico.ir.ops.declare import with_dim
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, fx
 
 from tico.ir.ops.spatial import nearest_pixels
-from tico.passes._editing import arguments, aten, example
+from tico.passes.core.editing import arguments, aten, example
 
 UPSAMPLES = (
     aten.upsample_nearest2d.vec,

@@ -3,7 +3,15 @@
 from collections.abc import Sequence
 from functools import reduce
 
-from tico.export.converters.images import crop, from_image, gather_table, pad_or_crop, per_axis, spread, to_image
+from tico.export.converters.spatial.images import (
+    crop,
+    from_image,
+    gather_table,
+    pad_or_crop,
+    per_axis,
+    spread,
+    to_image,
+)
 from tico.export.registry import Converting, aten, converts
 from tico.ir import Dim, DType, Value
 from tico.ir.dims import product

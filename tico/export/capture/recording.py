@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tico.export.in_place import NeedsSecondTrace
+from tico.export.capture.in_place import NeedsSecondTrace
 from tico.support.arguments import as_tuple
 
 _ANSWERS = (bool, int, torch.dtype, torch.device, torch.layout)

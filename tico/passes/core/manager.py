@@ -6,9 +6,9 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 from tico.errors import ExportError, TicoError
-from tico.passes._editing import infer_example, needs_code
-from tico.passes._trace import ProgramListing
 from tico.passes.base import PassBase, PassResult
+from tico.passes.core.editing import infer_example, needs_code
+from tico.passes.core.trace import ProgramListing
 
 _MOST_ROUNDS = 50
 

@@ -10,15 +10,15 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
-import tico.export.decompositions  # noqa: F401 (they register themselves)
+import tico.export.capture.aten_decompositions  # noqa: F401 (they register themselves)
 from tico.errors import TicoWarning
 from tico.export import converters  # noqa: F401 (they register themselves)
-from tico.export.capture import explain, quiet_torch
+from tico.export.capture.fast_decompose import fast_decompose, is_ready
+from tico.export.capture.in_place import NeedsSecondTrace, is_idle_dropout
+from tico.export.capture.torch_export import explain, quiet_torch
 from tico.export.conditions import restore_guards
-from tico.export.in_place import NeedsSecondTrace, is_idle_dropout
 from tico.export.registry import ATEN_DECOMPOSITIONS, CONVERTERS, aten
-from tico.export.shortcut import fast_decompose, is_ready
-from tico.passes._editing import writes_in_place
+from tico.passes.core.editing import writes_in_place
 
 _Call = tuple[Any, tuple[Any, ...], dict[str, Any]]
 

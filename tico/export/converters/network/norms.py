@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from tico.export.converters.images import along
+from tico.export.converters.spatial.images import along
 from tico.export.registry import Converting, aten, converts, require
 from tico.ir import Dim, Value, ops
 from tico.ir.dims import product

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from tico.export.registry import aten
-from tico.passes._editing import arguments
+from tico.passes.core.editing import arguments
 from tico.support.arguments import as_tuple
 
 

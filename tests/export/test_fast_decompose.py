@@ -183,7 +183,7 @@ def test_a_private_part_of_torch_that_has_moved_is_reported(second_traces, monke
     def moved(_):
         raise AttributeError("no attribute '_graph_module'")
 
-    monkeypatch.setattr("tico.export.decompose.fast_decompose", moved)
+    monkeypatch.setattr("tico.export.capture.decompose.fast_decompose", moved)
     with pytest.warns(tico.TicoWarning, match="trace the model twice.*_graph_module"):
         assert_exports(Function(residual), torch.randn(3, 4))
     assert second_traces

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import fx
 
-from tico.export.converters.images import along, from_image, on_planes, to_image
 from tico.export.converters.promotion import overloads
+from tico.export.converters.spatial.images import along, from_image, on_planes, to_image
 from tico.export.registry import Converting, converts, require
 from tico.ir import Builder, Dim, DType, Op, Value, ops
 from tico.ir.dims import is_static
-from tico.passes._editing import arguments, example
-from tico.passes._resize_ops import GATHER_PIXELS, RESIZE, UPSAMPLES, picked_pixels
+from tico.passes.core.editing import arguments, example
+from tico.passes.core.resize_ops import GATHER_PIXELS, RESIZE, UPSAMPLES, picked_pixels
 
 Interpolation = Callable[[Builder, Value], dict[int, Value]]
 """From how far a place lies past a pixel, to the weight of each neighbour by its offset from that pixel."""

@@ -3,7 +3,7 @@
 import itertools
 from functools import reduce
 
-from tico.export.converters.resize import cubic_weights, linear_weights
+from tico.export.converters.spatial.resize import cubic_weights, linear_weights
 from tico.export.registry import Converting, aten, converts, require
 from tico.ir import Dim, DType, Value, ops
 from tico.ir.dims import maximum, product

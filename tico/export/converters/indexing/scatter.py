@@ -4,10 +4,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from tico.export.converters.indexing import is_mask, picks_of, place_of_picks, wrapped
+from tico.export.converters.indexing.gather import is_mask, picks_of, place_of_picks, wrapped
+from tico.export.converters.indexing.writing import along, checked, hits, is_run, reduced, replaced, replaced_run
 from tico.export.converters.movement import diagonal_places, from_start, matrices_flat, slice_start
 from tico.export.converters.promotion import combine, operand, overloads, with_axis
-from tico.export.converters.writing import along, checked, hits, is_run, reduced, replaced, replaced_run
 from tico.export.registry import Converting, aten, converts, require
 from tico.ir import Builder, Dim, DType, Value, ops
 from tico.ir.builder import inverse

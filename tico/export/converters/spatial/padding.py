@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from tico.export.converters.images import Pairs, crop, on_last_axes, positive
+from tico.export.converters.spatial.images import Pairs, crop, on_last_axes, positive
 from tico.export.registry import CONVERTERS, Converting, aten, converts, require
 from tico.ir import Dim, Value, ops
 

@@ -1,6 +1,6 @@
 """Logical and bitwise operators. Of the latter, Circle has only XOR and the right shift."""
 
-from tico.export.converters.elementwise import binary
+from tico.export.converters.elementwise.arithmetic import binary
 from tico.export.converters.promotion import overloads
 from tico.export.registry import Converting, converts
 from tico.ir import Builder, DType, Value, ops

@@ -1,0 +1,1 @@
+"""Converters of operators that work on each element alone."""

@@ -1,0 +1,1 @@
+"""Converters of operators that read or write by index."""

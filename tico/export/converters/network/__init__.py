@@ -1,0 +1,1 @@
+"""Converters of matrix products, attention, norms and recurrent layers."""

@@ -1,0 +1,1 @@
+"""Converters of operators that work along an axis: reductions, scans and sorting."""

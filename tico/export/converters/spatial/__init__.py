@@ -1,0 +1,1 @@
+"""Converters of operators on images: convolutions, pools, padding and resizing."""
