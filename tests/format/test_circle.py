@@ -103,7 +103,7 @@ def test_our_reader_sees_the_fields_that_circle_schema_does():
 def test_inspect_imports_neither_torch_nor_the_bindings():
     code = "import sys; from tico.jobs.describe import describe_file; describe_file(sys.argv[1]); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code, SEEDS[0]], text=True).split()
-    assert "tico.circle.read" in modules and not {"torch", "flatbuffers", "tico_schema.circle"} & set(modules)
+    assert "tico.circle.reading.read" in modules and not {"torch", "flatbuffers", "tico_schema.circle"} & set(modules)
 
 
 @pytest.mark.parametrize("suffix", ["circle", "tflite"])

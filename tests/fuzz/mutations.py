@@ -6,8 +6,8 @@ import struct
 import numpy as np
 
 from tests.fuzz.files import MALFORMED, Parts, resealed
-from tico.circle.decode import DECODERS
 from tico.circle.options import set_options
+from tico.circle.reading.decode import DECODERS
 from tico.ir import ops
 from tico_schema import circle as schema
 from tico_schema.layout import ENUMS

@@ -9,7 +9,7 @@ import torch
 
 from tico import CircleModel, TicoError, load
 from tico.circle import read_model
-from tico.circle.memory import peak_bytes
+from tico.circle.reading.memory import peak_bytes
 from tico.ir.dims import as_linear, substitute
 from tico.jobs.describe import describe_model
 from tico.lowering import lower

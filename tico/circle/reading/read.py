@@ -4,12 +4,12 @@ from typing import Any
 
 from tico.circle.contents import CIRCLE, TFLITE, Contents, damaged, read_contents
 from tico.circle.flat import Table
-from tico.circle.foreign import what_it_is
-from tico.circle.interface import read_entry
 from tico.circle.limits import BeyondLimit, within
-from tico.circle.memory import peak_bytes
-from tico.circle.operands import check_operands
-from tico.circle.operators import OperatorReader, builtins_of, stored_data
+from tico.circle.reading.foreign import what_it_is
+from tico.circle.reading.interface import read_entry
+from tico.circle.reading.memory import peak_bytes
+from tico.circle.reading.operands import check_operands
+from tico.circle.reading.operators import OperatorReader, builtins_of, stored_data
 from tico.errors import FileFormatError, TicoError
 from tico.ir import Data, DType, Model, Source
 from tico.ir.data import SMALL_BYTES

@@ -20,7 +20,7 @@ from tico.circle.contents import (
 )
 from tico.circle.contents import CIRCLE as CIRCLE
 from tico.circle.contents import TFLITE as TFLITE
-from tico.circle.read import model_of
+from tico.circle.reading.read import model_of
 from tico.errors import ExportError, TicoError
 from tico.ir import Data
 from tico.ir.data import SMALL_BYTES, Blob

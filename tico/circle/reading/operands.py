@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from tico.circle.memory import WINDOWS
+from tico.circle.reading.memory import WINDOWS
 from tico.ir import Dim, Graph, GraphError, Node, Op, Value, ops
 from tico.ir.ops.declare import expect
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from tico.circle.limits import within
 from tico.circle.options import OPERAND_ATTRS
-from tico.circle.sizes import SizeBuilder
+from tico.circle.reading.sizes import SizeBuilder
 from tico.ir import Dim, DType, GraphError, Op, Value, ops
 from tico.ir.dims import ceildiv, is_static, maximum, may_equal, minimum, surely_at_most
 from tico.ir.ops.declare import expect, same_shape

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from tico.circle.contents import Contents
-from tico.circle.decode import DECODERS
 from tico.circle.flat import Table
 from tico.circle.limits import LIMITS, within
 from tico.circle.notes import origin_from_name
 from tico.circle.options import enum_names, get_options
-from tico.circle.sizes import SizeBuilder
-from tico.circle.spans import fold_span
+from tico.circle.reading.decode import DECODERS
+from tico.circle.reading.sizes import SizeBuilder
+from tico.circle.reading.spans import fold_span
 from tico.errors import FileFormatError
 from tico.ir import Data, DType, GraphError, Source, Sym, Type, Value, ops
 from tico.ir.data import BytesData

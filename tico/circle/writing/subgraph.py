@@ -4,11 +4,11 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import reduce
 from typing import Any
 
-from tico.circle.container import Buffers
-from tico.circle.encode import encode
 from tico.circle.notes import origin_to_name, to_json
 from tico.circle.options import set_options, tensor_type
-from tico.circle.versions import version_of
+from tico.circle.writing.container import Buffers
+from tico.circle.writing.encode import encode
+from tico.circle.writing.versions import version_of
 from tico.errors import ExportError
 from tico.ir import Dim, DType, Graph, Node, Source, Type, Value, ops
 from tico.ir.data import literal

@@ -4,10 +4,10 @@ from collections.abc import Hashable
 from dataclasses import astuple, replace
 from typing import Any, BinaryIO
 
-from tico.circle.container import CIRCLE, TFLITE, Buffers, write_container
-from tico.circle.halves import half_edges, widened
 from tico.circle.notes import to_json, tree_to_json
-from tico.circle.subgraph import Subgraph
+from tico.circle.writing.container import CIRCLE, TFLITE, Buffers, write_container
+from tico.circle.writing.halves import half_edges, widened
+from tico.circle.writing.subgraph import Subgraph
 from tico.ir import Data, Entry, Model, Source
 from tico.ir.decompositions import Decomposer
 from tico.support.gc_tuning import few_collections

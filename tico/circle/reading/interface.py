@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from tico.circle.flat import Table
 from tico.circle.limits import within
-from tico.circle.memory import peak_bytes
 from tico.circle.notes import dim_from_json, tree_from_json
-from tico.circle.operands import check_operands
-from tico.circle.operators import DYNAMIC, OperatorReader
+from tico.circle.reading.memory import peak_bytes
+from tico.circle.reading.operands import check_operands
+from tico.circle.reading.operators import DYNAMIC, OperatorReader
 from tico.ir import Dim, DType, Entry, Graph, GraphError, Parameter, Shape, Source, Sym, Tree, Value
 from tico.ir.dims import Apply, as_linear, maximum, surely_at_most, symbol
 from tico.ir.ops.declare import expect, same_shape

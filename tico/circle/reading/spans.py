@@ -8,7 +8,7 @@ import numpy as np
 
 from tico.circle.limits import BeyondLimit
 from tico.circle.notes import from_json
-from tico.circle.sizes import SizeBuilder
+from tico.circle.reading.sizes import SizeBuilder
 from tico.errors import TicoError
 from tico.ir import Data, Node, Op, Shape, Sym, Value, ops
 from tico.ir.decompositions import Decomposer

@@ -1,0 +1,1 @@
+"""From a file to a Model. The file may be damaged or hostile."""
