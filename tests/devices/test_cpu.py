@@ -15,7 +15,8 @@ from torch.profiler import ProfilerActivity, profile
 import tico
 from tests.support import Function
 from tico.circle_model import open_model
-from tico.runtime.cpu import onednn, weights
+from tico.runtime.cpu import weights
+from tico.runtime.cpu.kernels import onednn
 
 CASES = int(os.environ.get("TICO_RANDOM_GRAPHS", "2"))
 ODD = [math.nan, math.inf, -math.inf]

@@ -8,11 +8,11 @@ from tico.rewrites.patterns.attention_operands import group_queries
 from tico.rewrites.patterns.gelu import fuse_gelu
 from tico.rewrites.patterns.rms_norm import fuse_norm_weight, fuse_rms_norm
 from tico.rewrites.patterns.silu import fuse_silu
-from tico.runtime.cpu import caches, layers
 from tico.runtime.cpu.aliases import Aliases
 from tico.runtime.cpu.binding import BoundKernel, Context
-from tico.runtime.cpu.direct import bind_directly
 from tico.runtime.cpu.hoisting import hoisting
+from tico.runtime.cpu.kernels import caches, layers
+from tico.runtime.cpu.kernels.direct import bind_directly
 from tico.runtime.cpu.schedule import Schedule
 
 _PACKING = (ops.FULLY_CONNECTED, ops.BATCH_MATMUL, ops.CONV_2D, ops.DEPTHWISE_CONV_2D)

@@ -15,9 +15,9 @@ from tico.ir.graph import RETURN
 from tico.kernels.spatial import convolution_padding, pool_padding
 from tico.rewrites.fuse_activations import fuses
 from tico.rewrites.match import before_reshapes, either_order
-from tico.runtime.cpu import one_row, onednn
 from tico.runtime.cpu.aliases import Aliases
 from tico.runtime.cpu.binding import BoundKernel, Context
+from tico.runtime.cpu.kernels import one_row, onednn
 from tico.runtime.cpu.weights import dense_copy
 
 _TO_TORCH, _FROM_TORCH = (0, 3, 1, 2), (0, 2, 3, 1)

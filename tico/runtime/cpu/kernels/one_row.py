@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from tico.runtime.cpu import onednn
+from tico.runtime.cpu.kernels import onednn
 from tico.runtime.cpu.weights import dense_copy
 
 _LEAST_WEIGHTS = 1 << 16
