@@ -138,6 +138,7 @@ CASES = {
     "powers of every pair": Case(every_pair, each=True),
     "fixed powers": Case(lambda: (fixed_powers, tensor([0, 1, -1.5, 3, 2.0**70, inf])), "fp32", 1e-5, each=True),
     "large angles": Case(angles, bound=1e-3, each=True),
+    "integer mask": Case(lambda: (lambda x, mask: x.where(mask.bool(), 0), randn(4), tensor([1, 0, -300, 2**40]))),
     "odd inputs": Case(lambda: (classified, odd_numbers())),
     "guarded division": Case(lambda: (lambda a, b: (a / b).nan_to_num() / 2, tensor([0.0, 1, 1]), tensor([0.0, 2, 0]))),
     "NaN through comparing kernels": Case(

@@ -112,3 +112,10 @@ def test_the_kernel_never_gets_an_angle_beyond_its_range():
     for frequency, is_reduced in ((0.5, False), (12345.0, True)):
         counted = Case(lambda f=frequency: (lambda places: (places * f).sin(), torch.arange(5)))
         assert ("floor" in launching_calls(program_for(counted))) is is_reduced
+
+
+def test_an_integer_mask_is_uploaded_as_truth_values():
+    """The stock simulator of Wormhole runs no call that computes on int32."""
+    program = program_for("integer mask")
+    assert launching_calls(program) == {"where": 1}
+    assert "!= 0" in str(program)

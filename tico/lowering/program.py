@@ -125,6 +125,8 @@ class Upload:
     result: DeviceTensor
     bounds: tuple[int, int] | None = None
     source: Any = None
+    as_mask: bool = False
+    """Whatever is not 0 becomes 1."""
 
     @property
     def operands(self) -> tuple[HostTensor, ...]:

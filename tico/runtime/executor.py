@@ -244,6 +244,8 @@ class Executor:
             return lambda slots: transfers.blank(spec)
         name = repr(step.host.name) if step.host.name else "A tensor"
         convert = transfers.converter(spec, name, bounds)
+        if step.as_mask:
+            return lambda slots: each(lambda data: convert(data != 0), slots[source])
         return lambda slots: each(convert, slots[source])
 
     def _bind_upload(self, step: Upload) -> Action:

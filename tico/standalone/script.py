@@ -117,7 +117,7 @@ class Script:
     def _action(self, step: Step) -> tuple[str, tuple[Any, ...], dict[str, Any]]:
         if isinstance(step, Upload):
             spec, bounds = step.result.spec, _bounds(step)
-            given = self._name(step.host), spec.shape, *form_of(spec)
+            given = Symbol(f"{self._name(step.host)}{' != 0' * step.as_mask}"), spec.shape, *form_of(spec)
             return "self.upload", given, {"bounds": bounds} if bounds else {}
         if isinstance(step, Download):
             return "self.download", (self._name(step.tensor), step.result.shape, _torch_dtype(step.result)), {}
@@ -154,7 +154,7 @@ class Script:
 def _bounds(step: Upload) -> tuple[int, int] | None:
     """What a session checks on this upload."""
     spec, dtype = step.result.spec, getattr(torch, step.host.dtype)
-    if dtype is torch.bool or (dtype.is_floating_point and spec.dtype.is_float):
+    if dtype is torch.bool or step.as_mask or (dtype.is_floating_point and spec.dtype.is_float):
         return None
     lowest, highest = exact_range(spec)
     low, high = step.bounds or (lowest, highest)

@@ -96,10 +96,12 @@ class Calls:
         self.program.inputs.append(HostTensor(tuple(shape), dtype, name))
         return self.program.inputs[-1]
 
-    def upload(self, host: HostTensor, spec: Spec, bounds: tuple[int, int] | None = None) -> DeviceTensor:
+    def upload(
+        self, host: HostTensor, spec: Spec, bounds: tuple[int, int] | None = None, as_mask: bool = False
+    ) -> DeviceTensor:
         """`spec.shape` may be any shape with as many elements as `host` has."""
         result = DeviceTensor(replace(spec, fill=0), host.value)
-        self.program.steps.append(Upload(host, result, bounds, self.source))
+        self.program.steps.append(Upload(host, result, bounds, self.source, as_mask))
         return result
 
     def download(self, x: DeviceTensor, shape: Sequence[int], dtype: str) -> HostTensor:

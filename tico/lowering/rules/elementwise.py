@@ -13,7 +13,7 @@ from tico.lowering.program import DeviceTensor
 from tico.lowering.registry import composes, lowers
 from tico.lowering.rules.axes import MOST_AXES, merged, runs
 from tico.lowering.rules.integers import narrowed, require_int32
-from tico.lowering.specs import BFLOAT16, FLOAT32, LARGEST_BFLOAT16, TILE, Symbol, unary
+from tico.lowering.specs import BFLOAT16, FLOAT32, LARGEST_BFLOAT16, TILE, Spec, Symbol, unary
 
 UNARY = {
     ops.ABS: "abs",
@@ -146,8 +146,11 @@ def _within_bfloat16(g: Builder, x: Value) -> Value:
 
 @lowers(ops.CAST, layout=TILE)
 def cast(tt: Lowerer, x: Value, *, dtype: DType) -> DeviceTensor:
+    host = tt.host_of(x)
+    if host is not None and dtype is DType.BOOL and x.dtype.is_integer:  # an attention mask: no call need read int32
+        return tt.upload(host, Spec(x.static_shape or (1,), tt.format(tt.result), TILE), as_mask=True)
     # What comes from the host still has every digit, and an integer needs them all.
-    is_exact = dtype.is_integer and x.dtype.is_float and tt.host_of(x) is not None
+    is_exact = dtype.is_integer and x.dtype.is_float and host is not None
     (tensor,) = tt.alike(x, dtype=FLOAT32 if is_exact else None)
     if dtype is DType.BOOL:
         return tt.nez(tensor)
