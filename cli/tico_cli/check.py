@@ -1,4 +1,5 @@
 import json
+from contextlib import nullcontext
 from typing import Any
 
 import click
@@ -20,6 +21,7 @@ from tico_cli.common import (
 @click.command()
 @click.argument("file")
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+@click.option("--compile", "compiles", is_flag=True, help="Also build every kernel. It needs Tenstorrent's SFPI.")
 @html_option
 @precision_option
 @arch_option
@@ -27,20 +29,24 @@ from tico_cli.common import (
 @fallback_option
 @timeout_option
 @guarded
-def check(file: str, as_json: bool, html: str | None, **options: Any) -> None:
+def check(file: str, as_json: bool, compiles: bool, html: str | None, **options: Any) -> None:
     """Run FILE on ttnn's mock chip, and report what runs where."""
     from tico.jobs.describe import report_text
-    from tico.jobs.run import CheckFailed, check_file, roofline_lines
+    from tico.jobs.run import CheckFailed, check_file, compiler_line, real_compiler, roofline_lines
     from tico.jobs.verify import check_with_page
     from tico.terminal import progress
 
     if html is not None:
         refuse_overwriting(html, [file])
     try:
-        with progress("Running on the mock"):
+        with progress("Running on the mock"), real_compiler(options) if compiles else nullcontext():
             report = check_file(file, **options) if html is None else check_with_page(file, html, **options)
     except CheckFailed as error:
         fail(error, CHECK_FAILED)
-    click.echo(json.dumps(report, indent=2) if as_json else "\n".join([report_text(report), *roofline_lines(report)]))
+    if as_json:
+        click.echo(json.dumps(report, indent=2))
+        click.echo(compiler_line(compiles), err=True)
+    else:
+        click.echo("\n".join([report_text(report), compiler_line(compiles), *roofline_lines(report)]))
     if html is not None:
         click.echo(f"Wrote {html}", err=True)

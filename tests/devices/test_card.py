@@ -16,7 +16,8 @@ import tico
 from tests.devices import cards
 from tests.devices.models import Mlp, X, converted
 from tico.errors import DeviceError, InputError
-from tico.runtime import card_wait, driver
+from tico.jobs import doctor
+from tico.runtime import card_wait, driver, sfpi
 from tico.runtime.backend import Options
 from tico.runtime.card import open_card
 from tico.runtime.ttnn_device import ttnn_directory
@@ -174,3 +175,34 @@ def test_repro_lowers_for_the_card_s_own_architecture(ttnn, mlp, tmp_path, monke
     monkeypatch.setattr("tico.jobs.repro.scan", lambda setup, *_: asked.append(setup.args[2].arch) or [])
     assert CliRunner().invoke(main, "repro m.circle -i x.npy --device ttnn").exit_code == 0
     assert asked == ["blackhole"] and ttnn.opened == []
+
+
+def test_doctor_leaves_a_busy_card_alone(ttnn, monkeypatch):
+    monkeypatch.setattr(doctor, "_addition", lambda device: ("yes", "it works"))
+    with cards.held(node=1) as holder:
+        works, why = doctor._try("ttnn", device_id=0)
+        assert works == "busy" and f"process {holder.pid}" in why and "someone else's" in why and ttnn.opened == []
+        assert doctor._try("ttnn", None) == ("yes", "it works (card 1)") and ttnn.opened == [("1", 0)]
+        assert "card 0 is in use by process" in doctor._cards_line() and "card 2 is free" in doctor._cards_line()
+
+
+def test_doctor_says_what_real_kernels_still_need(ttnn, tmp_path, monkeypatch):
+    for variable in ("TT_EXPORT_TTSIM", "TT_EXPORT_SFPI"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    (tmp_path / "libttsim_bh.so").touch()
+    has, lacks = doctor._simulator_line().splitlines()
+    assert has.endswith("has libttsim_bh.so.") and "libttsim_wh.so" in lacks and "tenstorrent/ttsim/releases" in lacks
+
+    (wanted := tmp_path / "python/ttnn/tt_metal/sfpi-version").parent.mkdir()
+    wanted.write_text("sfpi_version='7.89.0'")
+    assert "Get SFPI 7.89.0 from https://github.com/tenstorrent/sfpi/releases" in doctor._sfpi_line()
+    (compiler := tmp_path / sfpi.COMPILER).parent.mkdir(parents=True)
+    compiler.write_text("#!/bin/sh\necho 'g++ (tenstorrent/sfpi:7.1.0[4])'")
+    compiler.chmod(0o700)
+    assert f"7.1.0 in {tmp_path}, but ttnn asks for 7.89.0" in doctor._sfpi_line()
+
+    monkeypatch.setattr(sfpi, "cache_folder", lambda: tmp_path)
+    (tmp_path / "kernels/key").mkdir(parents=True)
+    (tmp_path / "kernels/key/kernel.elf").write_bytes(bytes(3000))
+    (tmp_path / "kernels/key/root").symlink_to(tmp_path / "python")
+    assert f"{tmp_path}/kernels\n  3.0 kB" in doctor._kernels_line()

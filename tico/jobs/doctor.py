@@ -1,27 +1,42 @@
 """`tt-export doctor`. Devices are tried in child processes, so that a crash or a hang is a finding."""
 
+import json
 import os
 import platform
 import subprocess
 import sys
+from contextlib import closing, suppress
+from functools import partial
 from importlib import metadata
+from typing import Any
+
+import torch
 
 from tico import __version__
+from tico.circle_model import CircleModel
 from tico.errors import TicoError
+from tico.ir import Builder, DType, Entry, Graph, Model, Parameter, Tree, Value
 from tico.jobs.describe import size_text
-from tico.runtime import disk_cache
+from tico.runtime import disk_cache, driver, sfpi
+from tico.runtime.backend import Options
+from tico.runtime.card import card_present, is_simulated, open_card
+from tico.runtime.device import RESET_ADVICE
+from tico.runtime.session import load
+from tico.runtime.simulator import installation
+from tico.runtime.ttnn_device import ttnn_directory
 from tico.terminal import doing, table
 
 _PACKAGES = {
     "torch": ("everything", "pip install torch"),
     "numpy": ("everything", "pip install numpy"),
-    "ttnn": ("the mock and a card", 'pip install ".[ttnn]", on x86-64 Linux with Python 3.10 or 3.12'),
+    "ttnn": ("the mock, the simulator and a card", 'pip install ".[ttnn]", on x86-64 Linux with Python 3.10 or 3.12'),
     "transformers": ("hf: models", 'pip install ".[hf]"'),
     "ai-edge-litert": ("running .tflite files on LiteRT", 'pip install ".[litert]"'),
 }
-_PROCESSES = (("cpu", "emulator", "ttnn"), ("mock",))
+_PROCESSES = (("cpu", "emulator", "ttnn"), ("mock", "simulator"))
 """ttnn chooses between its mock and a chip once in a process."""
-_SECONDS = 180
+_SECONDS = 300
+_OPENING_SECONDS = 30
 _MARK = "tico-doctor"
 
 
@@ -33,43 +48,112 @@ def _package_row(name: str) -> list[str]:
         return [name, "missing", f"{purpose}: {how}"]
 
 
-def _try(device: str) -> str:
-    """Run one small addition, and say how it went."""
-    import torch
-
-    from tico.circle_model import CircleModel
-    from tico.ir import Builder, DType, Entry, Graph, Model, Parameter, Tree, Value
-    from tico.runtime.session import load
-
+def _addition(device: str, **options: Any) -> tuple[str, str]:
+    """Whether one small addition works, and how it went."""
     g, x, tree = Builder(), Value((32, 32), DType.FLOAT32, name="x"), Tree("tensor", 0)
     doubled = g.add(x, x)
     entry = Entry(Graph([x], g.nodes, [doubled]), [Parameter("x", tree)], tree, ["output"])
     numbers = (torch.arange(1024.0) % 100).view(32, 32)
-    try:
-        with load(CircleModel(Model({"forward": entry})), device) as session:
-            result, arch = session(numbers), session.report().get("arch")
-    except TicoError as error:
-        return f"no\t{' '.join(str(error).split())}"
+    with load(CircleModel(Model({"forward": entry})), device, **options) as session:
+        result, arch = session(numbers), session.report().get("arch")
     if result.is_meta:
-        return f"yes\tthe real ttnn accepts calls for a {arch}; it gives no numbers"
+        return "yes", f"the real ttnn accepts calls for a {arch}; it gives no numbers"
     if not torch.equal(result, numbers + numbers):
-        return "no\tit runs, but an addition comes out wrong"
-    chip = "simulated " * bool(device == "ttnn" and os.environ.get("TT_METAL_SIMULATOR"))
-    return "yes\tan addition comes out right" + (f", on a {chip}{arch}" if device == "ttnn" else "")
+        return "no", "it runs, but an addition comes out wrong"
+    chip = "simulated " * (device == "simulator" or is_simulated())
+    return "yes", "an addition comes out right" + (f", on a {chip}{arch}" if device in ("simulator", "ttnn") else "")
 
 
-def _device_rows(devices: tuple[str, ...]) -> list[list[str]]:
+def _try_card(device_id: int | None) -> tuple[str, str]:
+    """A card that another process holds is left alone."""
+    if card_present() and not is_simulated() and (busy := driver.busy_text(driver.chosen_cards(device_id))):
+        if device_id is not None or (free := driver.free_card()) is None:
+            return "busy", f"{busy}. That may be someone else's work, so the card was not tried."
+        device_id = free.device_id
+    with closing(open_card(Options(timeout=_OPENING_SECONDS, device_id=device_id))):
+        works, how = _addition("ttnn")
+    return works, how if device_id is None else f"{how} (card {device_id})"
+
+
+def _try_simulator() -> tuple[str, str]:
+    arch, chips = next(iter(_simulated_boards()), ("wormhole", 1))
+    return _addition("simulator", arch=arch, mesh=(1, chips))
+
+
+def _try(device: str, device_id: int | None) -> tuple[str, str]:
+    attempts = {"ttnn": partial(_try_card, device_id), "simulator": _try_simulator}
+    try:
+        return attempts.get(device, partial(_addition, device))()
+    except TicoError as error:
+        return "no", " ".join(str(error).split())
+
+
+def _device_rows(devices: tuple[str, ...], device_id: int | None) -> list[list[str]]:
     doing(f"Trying {', '.join(devices)}")
-    command = [sys.executable, "-m", __name__, *devices]
+    command = [sys.executable, "-m", __name__, json.dumps(device_id), *devices]
     try:
         child = subprocess.run(command, capture_output=True, timeout=_SECONDS, stdin=subprocess.DEVNULL)
         last = "".join(child.stderr.decode(errors="replace").strip().splitlines()[-1:])
         output, failure = child.stdout, f"the attempt ended with status {child.returncode}: {last}"
     except subprocess.TimeoutExpired as expired:
-        output, failure = expired.stdout or b"", f"no answer in {_SECONDS} s. `tt-smi -r` resets a stuck card"
+        advice = f" {RESET_ADVICE}" * ("ttnn" in devices and not is_simulated())
+        output, failure = expired.stdout or b"", f"no answer in {_SECONDS} s.{advice}"
     lines = (line.split("\t") for line in output.decode(errors="replace").splitlines())
     found = {fields[1]: fields[1:] for fields in lines if fields[0] == _MARK}
     return [found.get(device, [device, "no", failure]) for device in devices]
+
+
+def _cards_line() -> str:
+    states = (driver.busy_text([card]) or f"card {card.device_id} is free" for card in driver.visible_cards())
+    return f"Cards: {'; '.join(states) or 'none'}."
+
+
+def _simulated_boards() -> list[tuple[str, int]]:
+    found = []
+    for board, build in installation.BUILDS.items():
+        with suppress(TicoError):
+            installation.find_library(build)
+            found.append(board)
+    return found
+
+
+def _simulator_line() -> str:
+    boards, variable = _simulated_boards(), installation.VARIABLE
+    present = [build.library for board, build in installation.BUILDS.items() if board in boards]
+    absent = [build.library for board, build in installation.BUILDS.items() if board not in boards]
+    folder = os.environ.get(variable)
+    line = f"{folder} has {', '.join(present) or 'no library'}." if folder else f"{variable} is not set."
+    advice = f"\n  Download {', '.join(absent)} from {installation.RELEASES}, into the folder that {variable} names."
+    return f"Simulator: {line}{advice * bool(absent)}"
+
+
+def _sfpi_line() -> str:
+    try:
+        package = ttnn_directory("simulator")
+    except TicoError:
+        return f"SFPI: ttnn names the version that it needs, so install ttnn first. It is at {sfpi.RELEASES}."
+    try:
+        found, wanted = sfpi.find_sfpi(package), sfpi.wanted_version(package)
+    except TicoError as error:
+        return f"SFPI: missing. {error}"
+    if found.version == wanted:
+        return f"SFPI: {found.version} in {found.folder}, which is the one that ttnn asks for."
+    return (
+        f"SFPI: {found.version} in {found.folder}, but ttnn asks for {wanted}.\n"
+        f"  Kernels may build otherwise with it, or not at all. Get {wanted} from {sfpi.RELEASES}."
+    )
+
+
+def _kernels_line() -> str:
+    folder = sfpi.kernels_folder()
+    if folder is None:
+        return f"Compiled kernels: not kept. {disk_cache.FOLDER_VARIABLE} names a folder for them."
+    size = 0
+    for parent, _, names in os.walk(folder):  # which does not follow the links to ttnn and SFPI
+        for name in names:
+            with suppress(OSError):  # a compiler's temporary file
+                size += os.lstat(os.path.join(parent, name)).st_size
+    return f"Compiled kernels: {folder}\n  {size_text(size)}. It is safe to delete while nothing runs."
 
 
 def _cache_line() -> str:
@@ -89,18 +173,18 @@ def _cache_line() -> str:
     )
 
 
-def diagnosis() -> str:
-    devices = [row for group in _PROCESSES for row in _device_rows(group)]
+def diagnosis(device_id: int | None = None) -> str:
+    devices = [row for group in _PROCESSES for row in _device_rows(group, device_id)]
     parts = [
         f"tt-export {__version__}, Python {platform.python_version()}, {platform.system()} {platform.machine()}",
         table(["package", "version", "needed for"], map(_package_row, _PACKAGES)),
         table(["device", "works", ""], ([name, works, why if works == "yes" else ""] for name, works, why in devices)),
-        _cache_line(),
+        "\n".join([_cards_line(), _simulator_line(), _sfpi_line(), _kernels_line(), _cache_line()]),
         *(f"{name}: {why}" for name, works, why in devices if works != "yes"),
     ]
     return "\n\n".join(parts)
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:]:
-        print(f"\n{_MARK}\t{name}\t{_try(name)}", flush=True)
+    for name in sys.argv[2:]:
+        print(f"\n{_MARK}", name, *_try(name, json.loads(sys.argv[1])), sep="\t", flush=True)

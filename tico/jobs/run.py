@@ -1,6 +1,7 @@
 """`tt-export run` and `tt-export check`."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from typing import Any
 
 import torch
@@ -19,9 +20,12 @@ from tico.lowering.mesh import lower_for_mesh
 from tico.runtime.backend import Options
 from tico.runtime.choice import checked_options
 from tico.runtime.inputs import describe, graph_for, sizes_of
+from tico.runtime.mock import open_mock
 from tico.runtime.session import Session, load
+from tico.runtime.sfpi import find_sfpi, wanted_version
 from tico.runtime.ttnn_device import ttnn_directory
 from tico.tensor_files import check_output_path, input_files, read_inputs, write_tensors
+from tico.terminal import doing
 
 _OTHER_SIZES = sorted({*range(1, 1025), *(2**n for n in range(17))}, key=lambda size: (abs(size - 32), size))
 
@@ -130,6 +134,26 @@ def check_file(path: str, look: Callable[[Session], None] = lambda session: None
             return figures
     except DeviceError as error:
         raise CheckFailed(error) from error
+
+
+@contextmanager
+def real_compiler(options: Mapping[str, Any]) -> Iterator[None]:
+    """Inside, the mock of these options compiles its kernels with SFPI. A missing SFPI is no verdict on the model."""
+    chosen = Options(mesh=options["mesh"], parallel=options["parallel"])
+    doing("Compiling the firmware")
+    with closing(open_mock(options["arch"], chosen.mesh or (1, 1), chosen.needs_fabric, compiles=True)):
+        yield
+
+
+def compiler_line(compiled: bool) -> str:
+    package = ttnn_directory("mock")
+    try:
+        version, wanted = find_sfpi(package).version, wanted_version(package)
+    except DeviceError:
+        return "Kernels were not compiled: that needs Tenstorrent's SFPI, and `tt-export doctor` says how to get it."
+    if not compiled:
+        return f"Kernels were not compiled. --compile builds them with SFPI {version}, at seconds for each new one."
+    return f"Every kernel builds with SFPI {version}" + ("." if version == wanted else f"; ttnn asks for {wanted}.")
 
 
 def roofline_lines(report: dict[str, Any]) -> list[str]:

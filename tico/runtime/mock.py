@@ -2,7 +2,8 @@
 
 ttnn checks arguments, builds programs and allocates memory, but runs no kernel. It still compiles each one, with a
 compiler that its wheel lacks, so a placeholder stands in. A real device must never see that placeholder or its empty
-kernels: both lie in a temporary directory, which ttnn hears of only together with the mock's cluster.
+kernels: both lie in a temporary directory, which ttnn hears of only together with the mock's cluster. A mock that
+`compiles` has the real compiler instead, and keeps its kernels.
 """
 
 from __future__ import annotations
@@ -15,38 +16,61 @@ import shutil
 import struct
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from tico.errors import DeviceError, InputError
+from tico.lowering.listing import format_source
+from tico.lowering.program import Call, Program
 from tico.runtime.boards import BOARDS, Board
 from tico.runtime.device import Handle
-from tico.runtime.sfpi import COMPILER, link_runtime_files
+from tico.runtime.sfpi import COMPILER, compiling_variables, link_runtime_files
 from tico.runtime.ttnn_device import WITHOUT_DEBUGGING, TtnnDevice, shared_device, ttnn_directory
 from tico.runtime.ttnn_mesh import TtnnMesh
+from tico.terminal import Heartbeat
 
 
 class Mock(TtnnDevice):
     gives_numbers = runs_kernels = False
 
-    def __init__(self, board: Board) -> None:
+    def __init__(self, board: Board, compiles: bool = False) -> None:
         package = ttnn_directory("mock")
         home = Path(tempfile.mkdtemp(prefix="tico-mock-"))
         atexit.register(_remove, home, os.getpid())
-        _lay_out_root(home / "root", package)
         (home / "cluster.yaml").write_text(board.cluster_description())
         variables = {
             "TT_METAL_MOCK_CLUSTER_DESC_PATH": str(home / "cluster.yaml"),
-            "TT_METAL_RUNTIME_ROOT": str(home / "root"),
-            "TT_METAL_CACHE": str(home / "cache"),
+            **(compiling_variables(package, home, "mock") if compiles else _placeholder_variables(package, home)),
             "TT_METAL_LOGS_PATH": str(home / "logs"),
             "TT_METAL_SIMULATOR": None,
             "TT_METAL_SLOW_DISPATCH_MODE": None,
             **WITHOUT_DEBUGGING,
         }
         super().__init__("mock", variables, mesh=(1, board.chips))
+        self.compiles = compiles
+        self._heartbeat = Heartbeat("Compiling kernels")
+        self._places: dict[Call, str] = {}
+
+    def adapted(self, program: Program) -> Program:
+        if self.compiles:
+            calls = program.calls
+            self._places = {call: f"call {place} of {len(calls)}" for place, call in enumerate(calls, 1)}
+        return super().adapted(program)
+
+    def bind(self, call: Call) -> tuple[Callable[..., Any], list[Any], dict[str, Any]]:
+        function, args, kwargs = super().bind(call)
+        if not self.compiles:
+            return function, args, kwargs
+        activity = f"Compiling {self._places.get(call, 'a call')}, {call.function} {format_source(call.source)}"
+
+        def announced(*args: Any, **kwargs: Any) -> Any:
+            self._heartbeat.beat(activity.strip())
+            return function(*args, **kwargs)
+
+        return announced, args, kwargs
 
     # Nothing answers a read on the mock: each stays in a queue with its buffer, and ttnn hangs once that is full.
 
@@ -66,12 +90,20 @@ class MockMesh(Mock, TtnnMesh):
     pass
 
 
-def open_mock(arch: str | None = None, mesh: tuple[int, int] = (1, 1), fabric: bool = False) -> TtnnDevice:
+def open_mock(
+    arch: str | None = None, mesh: tuple[int, int] = (1, 1), fabric: bool = False, compiles: bool = False
+) -> TtnnDevice:
     """Without `arch`: the mock that this process already has, or else a Wormhole."""
     board = BOARDS.get((arch or "wormhole", mesh[1]))
     if board is None or mesh[0] != 1:
         raise InputError('The only mesh that the mock has is (1, 2), of Wormholes. Use that, or device="emulator".')
-    device = shared_device("mock", lambda: Mock(board) if board.chips == 1 else MockMesh(board), mesh, fabric)
+    device = shared_device("mock", lambda: (Mock if board.chips == 1 else MockMesh)(board, compiles), mesh, fabric)
+    if compiles and not (isinstance(device, Mock) and device.compiles):
+        device.close()
+        raise DeviceError(
+            "This process has a mock with a placeholder for the compiler, and ttnn chooses its compiler only once. "
+            "Compile on a mock in another process."
+        )
     if arch not in (None, device.arch):
         device.close()
         raise DeviceError(
@@ -101,13 +133,15 @@ def _remove(home: Path, owner: int) -> None:
         shutil.rmtree(home, ignore_errors=True)
 
 
-def _lay_out_root(root: Path, package: Path) -> None:
-    """ttnn's own runtime files, with the placeholder where ttnn looks for its compiler."""
+def _placeholder_variables(package: Path, home: Path) -> dict[str, str]:
+    """Lay out ttnn's own runtime files, with the placeholder where ttnn looks for its compiler."""
+    root = home / "root"
     link_runtime_files(root, package)
     compiler = root / "runtime/sfpi" / COMPILER
     compiler.parent.mkdir(parents=True)
     compiler.write_text(_placeholder(f"{compiler.name} {_firmware_compiler(package)}"))
     compiler.chmod(0o700)
+    return {"TT_METAL_RUNTIME_ROOT": str(root), "TT_METAL_CACHE": str(home / "cache")}
 
 
 def _firmware_compiler(package: Path) -> str:

@@ -56,14 +56,19 @@ def link_runtime_files(root: Path, package: Path) -> None:
         _link(root / shared, package / shared)
 
 
-def compiling_variables(package: Path, scratch: Path) -> dict[str, str]:
+def kernels_folder() -> Path | None:
+    cache = cache_folder()
+    return None if cache is None else cache / "kernels"
+
+
+def compiling_variables(package: Path, scratch: Path, kept_in: str = "compiled") -> dict[str, str]:
     """What makes ttnn compile with SFPI. Kernels are kept in the cache folder, or without one in `scratch`."""
     sfpi = find_sfpi(package)
     # ttnn does not notice that its compiler or its kernels' sources were replaced, so each pair has its own folder.
     installed = (package / "__init__.py").stat().st_mtime_ns
     key = hashlib.sha256(repr((package, installed, sfpi)).encode()).hexdigest()[:16]
-    cache = cache_folder()
-    home = scratch if cache is None else cache / "kernels" / key
+    kernels = kernels_folder()
+    home = scratch if kernels is None else kernels / key
     try:
         link_runtime_files(home / "root", package)
         _link(home / "root/runtime/sfpi", sfpi.folder)
@@ -78,7 +83,7 @@ def compiling_variables(package: Path, scratch: Path) -> dict[str, str]:
             f"ttnn cannot compile kernels in {home}, whose path has a space or a character that a shell reads. "
             f"Set {FOLDER_VARIABLE} to a folder with a plain path."
         )
-    return {"TT_METAL_RUNTIME_ROOT": str(home / "root"), "TT_METAL_CACHE": str(home / "compiled")}
+    return {"TT_METAL_RUNTIME_ROOT": str(home / "root"), "TT_METAL_CACHE": str(home / kept_in)}
 
 
 def _link(path: Path, target: Path) -> None:
