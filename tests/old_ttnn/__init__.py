@@ -1,1 +1,1 @@
-"""Real ttnn kernels on a simulated Wormhole. `python -m tests.old_ttnn` sets one up and runs these tests."""
+"""CI's only run of real kernels: ttnn 0.60.1 on the wolfpine simulator, since no package registry has ttsim."""

@@ -43,10 +43,6 @@ class Installation:
             "NNG_SOCKET_NAME": f"tico{os.getpid()}",
         }
 
-    def exports(self):
-        lines = [f"export {name}={shlex.quote(value)}" for name, value in self.variables().items()]
-        return "\n".join([*lines, f'export PATH={shlex.quote(str(self.python.parent))}:"$PATH"'])
-
     def ensure(self):
         """Install unless that was finished before, for these packages and this checkout."""
         stamp, wanted = self.directory / "installed.json", json.dumps([CONDA_PACKAGES, PIP_PACKAGES, str(ROOT)])

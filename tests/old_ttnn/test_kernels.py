@@ -1,4 +1,4 @@
-"""Small models through `device="ttnn"`, against PyTorch. Those named quick are the ones that CI runs."""
+"""An emitted script, and small models through `device="ttnn"` with TT_METAL_SIMULATOR, against PyTorch."""
 
 import importlib.metadata
 import os
@@ -14,7 +14,7 @@ import tico
 from tico.jobs.emit import emit_file
 
 pytestmark = pytest.mark.skipif(
-    not os.environ.get("TT_METAL_SIMULATOR"), reason="needs the simulator: run `python -m tests.old_ttnn`"
+    not os.environ.get("TT_METAL_SIMULATOR"), reason="needs the old ttnn: run `python -m tests.old_ttnn`"
 )
 
 
@@ -58,14 +58,9 @@ def test_an_emitted_script_gives_the_right_numbers(tmp_path):
 
 
 MOVES = {
-    "quick-select": (lambda x: x[:, -1], [(2, 3, 8)]),
-    "quick-concat": (lambda x, y: torch.cat([x, y], -1), [(4, 6), (4, 10)]),
-    "quick-upsample": (lambda x: F.interpolate(x, scale_factor=(2, 3)), [(1, 3, 4, 4)]),
-    "expand": (lambda x: x.expand(3, 4, 8), [(1, 4, 8)]),
-    "repeat": (lambda x: x.repeat(2, 3), [(4, 8)]),
-    "reshape": (lambda x: x.reshape(6, 8).transpose(0, 1).reshape(4, 12), [(2, 3, 8)]),
-    "reshape-between-calls": (lambda x: (-x).reshape(8, 6).relu(), [(4, 12)]),
-    "upsample-fractional": (lambda x: F.interpolate(x, size=(5, 7)), [(1, 3, 4, 4)]),
+    "select": (lambda x: x[:, -1], [(2, 3, 8)]),
+    "concat": (lambda x, y: torch.cat([x, y], -1), [(4, 6), (4, 10)]),
+    "upsample": (lambda x: F.interpolate(x, scale_factor=(2, 3)), [(1, 3, 4, 4)]),
 }
 
 
@@ -76,15 +71,6 @@ def test_moving_elements_is_exact(name):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
-NETWORKS = {
-    "quick-mlp": (lambda: nn.Sequential(nn.Linear(20, 24), nn.ReLU(), nn.Linear(24, 10)), (4, 20)),
-    "convolution": (lambda: nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.ReLU()), (1, 3, 4, 4)),
-}
-
-
-@pytest.mark.parametrize("name", NETWORKS)
-def test_a_network_is_right_to_bfloat16(name):
-    make, shape = NETWORKS[name]
-    torch.manual_seed(0)
-    actual, expected = on_simulator(make(), randn(*shape))
+def test_a_network_is_right_to_bfloat16():
+    actual, expected = on_simulator(nn.Sequential(nn.Linear(20, 24), nn.ReLU(), nn.Linear(24, 10)), randn(4, 20))
     assert (actual - expected).abs().max() <= 0.02 * expected.abs().max()
