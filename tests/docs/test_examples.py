@@ -34,7 +34,7 @@ RUN_ELSEWHERE = {
     "pytest": "CI, or by hand on a card",
     "python -m tests.": "CI, or by hand",
     "python -m benchmarks.": "by hand",
-    'eval "$(': "the tests of completion and of the simulator",
+    'eval "$(': "the tests of completion",
     "_TT_EXPORT_COMPLETE": "the tests of completion",
     "python out/ttnn_model.py": "tests/old_ttnn, since it opens a card",
     "tt-export mock pytest": "tests/tuning, with a model that has a problem",

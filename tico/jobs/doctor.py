@@ -5,6 +5,7 @@ import os
 import platform
 import subprocess
 import sys
+from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import partial
 from importlib import metadata
@@ -81,7 +82,10 @@ def _try_simulator() -> tuple[str, str]:
 
 
 def _try(device: str, device_id: int | None) -> tuple[str, str]:
-    attempts = {"ttnn": partial(_try_card, device_id), "simulator": _try_simulator}
+    attempts: dict[str, Callable[[], tuple[str, str]]] = {
+        "ttnn": partial(_try_card, device_id),
+        "simulator": _try_simulator,
+    }
     try:
         return attempts.get(device, partial(_addition, device))()
     except TicoError as error:

@@ -1,6 +1,6 @@
 """The versions of ttnn that are tested, and how the simulators' older ones differ from the current one.
 
-0.60.1 is the one that runs on wolfpine, so that simulator's own gaps are listed with it.
+`emit --ttnn-version` writes their calls, and CI runs 0.60.1 on wolfpine, whose own gaps are listed with it.
 """
 
 from __future__ import annotations
