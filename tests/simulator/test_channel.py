@@ -42,6 +42,13 @@ def test_results_come_back_and_no_tensor_stays_behind(stand_in, monkeypatch, cap
     assert "tico: Simulating call 2 of 2, ttnn.abs" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.uint32, torch.uint16, torch.int32])
+def test_tensors_of_every_format_cross(dtype):
+    for tensor in (torch.arange(24).reshape(4, 6).to(dtype).mT[1:], torch.tensor(3).to(dtype)):
+        arrived = channel.decode(channel.encode(tensor, lambda item: None), None)
+        assert arrived.dtype is dtype and torch.equal(arrived.long(), tensor.long())
+
+
 def test_an_abort_names_the_call_and_its_line(stand_in):
     with opened(lambda x: x.abs().softmax(-1)) as session:
         with pytest.raises(tico.DeviceError, match=r"(?s)lreg_c=5.*in ttnn.softmax\(.*test_channel.py:\d+ .*softmax"):

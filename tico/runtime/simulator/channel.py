@@ -20,6 +20,9 @@ from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
+
 from tico.errors import DeviceError
 from tico.runtime.device import DeviceLost
 
@@ -27,10 +30,21 @@ _WORKER = "tico.runtime.simulator.worker"
 _POLL_SECONDS = 0.5
 
 
+def _tensor(data: np.ndarray, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+    return torch.from_numpy(data).view(dtype).view(shape)
+
+
 def encode(message: Any, number_of: Callable[[Any], int | None]) -> bytes:
     class Pickler(pickle.Pickler):
         def persistent_id(self, item: Any) -> int | None:
             return number_of(item)
+
+        def reducer_override(self, item: Any) -> Any:
+            # torch's own pickle fails for uint32, and holds all that a view is a view of.
+            if not isinstance(item, torch.Tensor):
+                return NotImplemented
+            elements = item.clone(memory_format=torch.contiguous_format).view(-1)
+            return _tensor, (elements.view(torch.uint8).numpy(), item.dtype, tuple(item.shape))
 
     file = io.BytesIO()
     Pickler(file, pickle.HIGHEST_PROTOCOL).dump(message)
@@ -43,6 +57,12 @@ def decode(data: bytes, object_of: Callable[[int], Any]) -> Any:
             return object_of(number)
 
     return Unpickler(io.BytesIO(data)).load()
+
+
+def abort_in(output: str) -> str:
+    """The error with which ttsim ended a process that printed `output`, if it did."""
+    found = re.search(r"^\[\d+\] ERROR: (.*)", output, re.MULTILINE)
+    return found[1].strip() if found else ""
 
 
 class Remote:
@@ -121,10 +141,10 @@ class Channel:
 
     def _last_words(self) -> str:
         status, log = self._child.wait(), self._log.read_text(errors="replace")
-        if found := re.search(r"^\[\d+\] ERROR: (.*)", log, re.MULTILINE):
+        if abort := abort_in(log):
             return (
-                f"ttsim aborted with {found[1].strip()}. It is stricter than a chip and lacks some instructions, so a "
-                "card may well run this. docs/simulator.md lists its known gaps, and `tt-export repro` writes a ticket."
+                f"ttsim aborted with {abort}. It is stricter than a chip and lacks some instructions, so a card may "
+                "well run this. docs/simulator.md lists its known gaps."
             )
         how = f"signal {-status}" if status < 0 else f"status {status}"
         return f"The simulator's process ended with {how}. {''.join(log.strip().splitlines()[-1:])}".strip()

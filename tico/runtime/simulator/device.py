@@ -14,7 +14,6 @@ import torch
 from tico.errors import DeviceError
 from tico.lowering.listing import format_source
 from tico.lowering.program import Call, Program
-from tico.lowering.shards import each
 from tico.lowering.specs import Spec
 from tico.runtime.backend import Options
 from tico.runtime.device import Device, DeviceLost, Handle
@@ -68,10 +67,10 @@ class Simulator(Device):
 
     def upload(self, data: torch.Tensor, spec: Spec) -> Handle:
         self._heartbeat.beat("Uploading to the simulator")
-        return self._channel.request("upload", each(_alone, data), spec)
+        return self._channel.request("upload", data, spec)
 
     def write(self, data: torch.Tensor, spec: Spec, target: Handle) -> None:
-        self._channel.request("write", each(_alone, data), spec, target)
+        self._channel.request("write", data, spec, target)
 
     def download(self, tensor: Handle) -> torch.Tensor:
         return self._channel.request("download", tensor)
@@ -111,11 +110,6 @@ class Simulator(Device):
     def close(self) -> None:
         self._channel.close()
         self._scratch.cleanup()
-
-
-def _alone(data: torch.Tensor) -> torch.Tensor:
-    """A view would be pickled with all that it is a view of."""
-    return data if data.untyped_storage().nbytes() == data.nbytes else data.clone()
 
 
 def open_simulator(options: Options) -> Simulator:
