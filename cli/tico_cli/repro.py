@@ -11,9 +11,10 @@ from tico_cli.common import arch_option, device_id_option, guarded, precision_op
 @click.option("-i", "--input", "inputs", multiple=True, metavar="[NAME=]INPUT", help="Input files.  [default: zeros]")
 @click.option(
     "--device",
-    type=click.Choice(["auto", "emulator", "mock", "ttnn"]),
+    type=click.Choice(["auto", "emulator", "mock", "simulator", "ttnn"]),
     default="auto",
-    help="mock finds refused calls, and ttnn wrong results too.  [default: a card, else the mock, else the emulator]",
+    help="mock finds refused calls; simulator and ttnn also find wrong results.  "
+    "[default: a card, else the mock, else the emulator]",
 )
 @click.option("--with-weights", is_flag=True, help="Put the model's own numbers in, in place of random ones.")
 @click.option("--force", is_flag=True, help="Overwrite earlier files of the same names.")

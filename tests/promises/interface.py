@@ -15,7 +15,7 @@ from tests.generation import tiny
 from tests.support import Function
 from tico.ir.ops import BY_NAME
 from tico.runtime.choice import DEVICES
-from tico.verification.report import Comparison, Divergence, Layer, Report, Source
+from tico.verification.report import Comparison, Divergence, Kernel, Layer, Report, Source
 from tico_cli import main
 
 LISTING = Path(__file__).with_name("interface.txt")
@@ -68,7 +68,7 @@ def python_facts():
     yield from (f"tico.passes.registry[{key!r}]" for key in tico.passes.registry)
     yield from (f"tico.extend.ops.{key}" for key in BY_NAME)
     yield from (f"tico.load: device={device!r}" for device in DEVICES)
-    for kind in (Report, Comparison, Divergence, Layer, Source):
+    for kind in (Report, Comparison, Divergence, Kernel, Layer, Source):
         yield from members(f"tico.verify: {kind.__name__}", kind)
     with tico.load(tiny.exported("gpt2")[1], "cpu") as session:
         for item in (session, tico.generate(session, "a")):

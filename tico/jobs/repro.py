@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import re
+import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -19,11 +20,13 @@ from tico.jobs.run import blank_inputs
 from tico.lowering import lower
 from tico.lowering.program import Program
 from tico.runtime.backend import Options
-from tico.runtime.card import card_arch, card_present, card_variables, open_card
+from tico.runtime.card import card_arch, card_present, card_variables, is_simulated, open_card
 from tico.runtime.choice import check_device_id, checked_options
 from tico.runtime.device import Device
 from tico.runtime.inputs import graph_for, sizes_of
 from tico.runtime.mock import mock_environment, open_mock
+from tico.runtime.simulator import open_simulator
+from tico.runtime.simulator.installation import simulator_environment
 from tico.runtime.ttnn_device import ttnn_directory
 from tico.standalone.cases import Problem
 from tico.standalone.fallbacks import fallback_problem
@@ -37,6 +40,7 @@ from tico.terminal import doing
 _LOOKED_FOR = {
     "emulator": "host fallbacks only, since no real ttnn ran",
     "mock": "host fallbacks and refused calls on the mock, which gives no numbers",
+    "simulator": "host fallbacks, refused calls, aborts and wrong results on the simulator",
     "ttnn": "host fallbacks, refused calls and wrong results on ttnn",
 }
 
@@ -51,9 +55,9 @@ def repro_file(
         ttnn_directory(device)
     options = checked_options(open_model(path), **given)
     check_device_id(device, options)
+    if device in ("simulator", "ttnn") and open_model(path).main.graph.inputs and not inputs:
+        raise InputError(f"Zeros would hide wrong results, so --device {device} needs inputs. Give them with -i.")
     if device == "ttnn":
-        if open_model(path).main.graph.inputs and not inputs:
-            raise InputError("Zeros would hide wrong results, so --device ttnn needs inputs. Give them with -i.")
         options = replace(options, arch=options.arch or card_arch(options))
     program, _ = _lowered(path, inputs, options)
     found = [fallback_problem(step, options.precision, with_weights) for step in program.host_steps]
@@ -85,24 +89,28 @@ def write_problems(
     for name in files:
         refuse_overwriting(folder / name, sources)
     prepare_folder(folder, files, force)
-    environment, lines = _environment(device, options), []
-    if device == "ttnn" and os.environ.get("TT_METAL_SIMULATOR"):
-        device = "a simulator"
-    for problem, stem in zip(problems, stems):
-        doing(f"Trying the reproducer {stem}")
-        with together():
-            _write(test := folder / f"test_{stem}.py", reproducer_text(problem, stem))
-            if data := saved_data(problem.case):
-                with writing(folder / f"{stem}.pt") as file:
-                    torch.save(data, file)
-        if not data:
-            (folder / f"{stem}.pt").unlink(missing_ok=True)  # an earlier one may hold weights
-        outcome = None if environment is None else run_reproducer(test, environment, options.timeout)
-        _write(folder / f"{stem}.md", ticket_text(problem, stem, device, options.arch or "wormhole", outcome))
-        verdict = "was not run" if outcome is None else f"{'fails' if outcome.fails else 'does not fail'} on {device}"
-        reason = one_line(problem.reason.partition("\n")[0])
-        lines.append(f"  {folder / stem}.md: {problem.kind}: {reason} (its test {verdict})")
-    return lines
+    place = "the simulator" if device == "simulator" or (device == "ttnn" and is_simulated()) else device
+    with tempfile.TemporaryDirectory() as scratch:
+        environment = _environment(device, options, Path(scratch))
+        return [_write_problem(*named, folder, place, options, environment) for named in zip(problems, stems)]
+
+
+def _write_problem(
+    problem: Problem, stem: str, folder: Path, device: str, options: Options, environment: Mapping[str, str] | None
+) -> str:
+    doing(f"Trying the reproducer {stem}")
+    with together():
+        _write(test := folder / f"test_{stem}.py", reproducer_text(problem, stem))
+        if data := saved_data(problem.case):
+            with writing(folder / f"{stem}.pt") as file:
+                torch.save(data, file)
+    if not data:
+        (folder / f"{stem}.pt").unlink(missing_ok=True)  # an earlier one may hold weights
+    outcome = None if environment is None else run_reproducer(test, environment, options.timeout)
+    _write(folder / f"{stem}.md", ticket_text(problem, stem, device, options.arch or "wormhole", outcome))
+    verdict = "was not run" if outcome is None else f"{'fails' if outcome.fails else 'does not fail'} on {device}"
+    reason = one_line(problem.reason.partition("\n")[0])
+    return f"  {folder / stem}.md: {problem.kind}: {reason} (its test {verdict})"
 
 
 def _write(path: Path, text: str) -> None:
@@ -110,9 +118,12 @@ def _write(path: Path, text: str) -> None:
         file.write(text.encode())
 
 
-def _environment(device: str, options: Options) -> Mapping[str, str] | None:
+def _environment(device: str, options: Options, scratch: Path) -> Mapping[str, str] | None:
+    """The variables with which a reproducer opens that device."""
     if device == "emulator":
         return None
+    if device == "simulator":
+        return simulator_environment(options, scratch)
     return mock_environment(options.arch) if device == "mock" else {**os.environ, **card_variables(options.device_id)}
 
 
@@ -125,5 +136,5 @@ def _lowered(path: str, inputs: Sequence[str], options: Options) -> tuple[Progra
 def _setup(path: str, inputs: Sequence[str], options: Options, device: str) -> tuple[Program, list[Tensor], Device]:
     program, tensors = _lowered(path, inputs, options)
     # A chip other than the one lowered for is refused here.
-    opened = open_mock(options.arch) if device == "mock" else open_card(options)
-    return program, tensors, opened
+    openers = {"mock": lambda options: open_mock(options.arch), "simulator": open_simulator, "ttnn": open_card}
+    return program, tensors, openers[device](options)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from tico.lowering.specs import DRAM, Memory, Symbol
 from tico.runtime.device import reason_of
+from tico.runtime.simulator.channel import abort_in
 from tico.runtime.ttnn_device import L1_SMALL_BYTES
 from tico.standalone.cases import TOLERANCE, Case, Operand, Problem
 from tico.standalone.source import block, call_lines, filled
@@ -83,6 +84,8 @@ def run_reproducer(path: Path, environment: Mapping[str, str], timeout: float | 
         return Outcome(True, f"The process ended with signal {-run.returncode}")
     # The exception is the first line after the traceback's indented ones.
     raised = re.search(r"^([\w.]+): (.*)", run.stderr.rpartition("Traceback (most")[2], re.MULTILINE | re.DOTALL)
+    if raised is None and (abort := abort_in(run.stdout)):
+        return Outcome(True, f"ttsim aborted with {abort}")
     if raised is None:
         return Outcome(True, f"The process ended with status {run.returncode}")
     if raised[1].endswith("SkipTest"):
