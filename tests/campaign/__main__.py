@@ -13,7 +13,7 @@ from tests.campaign.cases import all_cases
 from tests.campaign.journal import Journal, write_ledger
 from tests.campaign.runner import run_cases
 from tico import TicoError
-from tico.ledger.entries import FILE
+from tico.ledger.confirmed import FILE
 from tico.runtime.choice import ARCHITECTURES
 
 

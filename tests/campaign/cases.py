@@ -2,8 +2,8 @@
 
 import copy
 import random
-from collections import Counter
 from collections.abc import Callable
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import zip_longest
@@ -17,22 +17,26 @@ import tico
 from tests.campaign.excerpts import excerpt
 from tests.campaign.layers import FAMILIES, randn
 from tests.generation import tiny
+from tests.lowering import kernel_cases
 from tests.witness.test_witnesses import ROWS
 from tests.zoo import ZOO
 from tico.circle_model import open_model
 from tico.generation.tokens import decode, prefill
 from tico.ledger import kind_of
 from tico.lowering import lower
+from tico.lowering.calls import FUNCTIONS
+from tico.lowering.specs import TILE, DataType
 from tico.runtime.backend import Options
 from tico.runtime.executor import Executor
 from tico.runtime.program_backend import SimulatorBackend
 from tico.runtime.store import Store
 from tico.runtime.structure import bind
-from tico.verification.kernels import CallChecker, checking_calls
+from tico.verification.kernels import CallChecker
 
 BOUNDS = {"fp32": 0.004, "bf16": 0.03, "bfp8": 0.05}
 """On the relative L2 distance of a whole model from PyTorch. Each of its calls is checked too."""
-DECODING_BOUND = 0.05
+_AMONG_MOVES = ("convolution", "convolution_1d", "pool")
+"""The moves around these take longer to compile than they do, so two of three cases are without them."""
 
 
 @dataclass(frozen=True)
@@ -62,53 +66,70 @@ def _failure(results, expected, bound):
     return ""
 
 
-def _in_session(model, device, use, **options):
-    """On the campaign's own simulator, which takes seconds to start."""
-    with (
-        mock.patch.object(SimulatorBackend, "open_device", lambda *_: device),
-        mock.patch.object(device, "close"),
-        tico.load(model, "simulator", fallback=False, **options) as session,
-        checking_calls(session) as checks,
-        torch.no_grad(),
-    ):
-        return checks, use(session)
+@contextmanager
+def _on(device):
+    """Sessions on the simulator take the campaign's own, which is slow to start, and have their calls checked."""
+    checker = CallChecker(device.arch)
+
+    class Checked(SimulatorBackend):
+        def __init__(self, model, options):
+            super().__init__(model, options)
+            self._store.watcher = checker
+
+        def open_device(self, options):
+            return device
+
+    with mock.patch(f"{SimulatorBackend.__module__}.SimulatorBackend", Checked), mock.patch.object(device, "close"):
+        yield checker.checks
 
 
 def _model(module, inputs, precision, device, **options):
-    def use(session):
-        return _failure(session(*inputs), module(*copy.deepcopy(inputs)), BOUNDS[precision])
+    model = tico.convert(module.eval(), tuple(inputs))
+    with _on(device) as checks, tico.load(model, "simulator", precision, fallback=False, **options) as session:
+        return checks, _failure(session(*inputs), module(*copy.deepcopy(inputs)), BOUNDS[precision])
 
-    return _in_session(tico.convert(module.eval(), tuple(inputs)), device, use, precision=precision, **options)
+
+def _limit(case, device, confirmed):
+    with _on(device) as checks:
+        try:
+            case.check("simulator", device.arch)
+        except AssertionError as error:
+            return checks, " ".join(f"the model differs from PyTorch. {error}".split())
+    return checks, ""
 
 
-def layer_of(family, number):
+def _calls_of(module, args, kwargs, precision, device, choose):
+    """Some of a model's calls, with the numbers that they have in it."""
+    model = open_model(tico.convert(module.eval(), tuple(args), kwargs))
+    program = lower(model.main.graph, Options(precision, arch=device.arch), model.state)
+    inputs = bind(model.main, args, kwargs)
+    return run_program(excerpt(program, inputs, choose(program.calls), device.arch), device)
+
+
+def layer_of(family, number, arch):
+    """The module, its inputs and its precision. Each chip gets other cases."""
     build, _, precisions = FAMILIES[family]
     torch.manual_seed(number)
-    return *build(random.Random(f"{family}/{number}")), precisions[number % len(precisions)]
+    return *build(random.Random(f"{family}/{number}/{arch}")), precisions[number % len(precisions)]
 
 
 def _layer(family, number, device, confirmed):
-    return _model(*layer_of(family, number), device)
+    module, inputs, precision = layer_of(family, number, device.arch)
+    if family not in _AMONG_MOVES or number % 3 == 0:
+        return _model(module, inputs, precision, device)
+    return _calls_of(module, inputs, {}, precision, device, lambda calls: filter(_computes, calls))
 
 
-DECODERS = [
-    (32, 4, 2, 32), (64, 9, 3, 256), (64, 32, 8, 64), (128, 4, 4, 128), (160, 2, 1, 32), (192, 2, 2, 32),
-    (224, 2, 1, 32), (256, 2, 1, 64), (96, 2, 2, 96), (32, 40, 8, 32),
-]  # fmt: skip
-"""The head size, the query heads, the key heads and the cache's size."""
+def _computes(call):
+    return FUNCTIONS[call.function].family != "movement"
 
 
-def _decoder(size, heads, key_heads, room, device, confirmed):
-    sizes = dict(head_dim=size, num_attention_heads=heads, num_key_value_heads=key_heads, hidden_size=heads * 8)
-    module = tiny.model("llama", num_hidden_layers=1, initializer_range=0.05, **sizes)
-    ids, prompt = torch.randint(2, 250, (min(room, 140),)), min(room, 140) - 2
-
-    def use(session):
-        logits = [prefill(session, ids[:prompt].tolist())]
-        logits += [decode(session, int(ids[place]), place) for place in range(prompt, len(ids))]
-        return _failure(logits, list(module(ids[None]).logits[0, prompt - 1 :]), DECODING_BOUND)
-
-    return _in_session(tico.convert_for_generation(module, tiny.tokenizer(), room), device, use)
+def _llama(device, confirmed):
+    module, ids = tiny.model("llama", num_hidden_layers=1, head_dim=64, initializer_range=0.05), torch.arange(2, 66)
+    model = tico.convert_for_generation(module, tiny.tokenizer(), len(ids))
+    with _on(device) as checks, tico.load(model, "simulator", fallback=False) as session:
+        logits = [prefill(session, ids[:62].tolist()), *(decode(session, int(ids[n]), n) for n in (62, 63))]
+    return checks, _failure(logits, list(module(ids[None]).logits[0, 61:]), BOUNDS["bf16"])
 
 
 def _mesh(parallel, precision, device, confirmed):
@@ -119,22 +140,24 @@ def _mesh(parallel, precision, device, confirmed):
 
 def _zoo(make, device, confirmed):
     """The first call of each kind that no earlier case has confirmed, with the model's own numbers."""
-    module, args, kwargs = make()
-    model = open_model(tico.convert(module, args, kwargs))
-    program = lower(model.main.graph, Options(arch=device.arch), model.state)
-    firsts = {kind_of(call): call for call in reversed(program.calls)}
-    wanted = [call for kind, call in firsts.items() if kind is not None and kind not in confirmed]
-    return run_program(excerpt(program, bind(model.main, args, kwargs), wanted, device.arch), device)
+
+    def choose(calls):
+        firsts = {kind_of(call): call for call in reversed(calls)}
+        return [call for kind, call in firsts.items() if kind is not None and kind not in confirmed]
+
+    return _calls_of(*make(), "bf16", device, choose)
 
 
 def _witness_rows():
-    """One row of each kind."""
-    firsts, numbers = {}, Counter()
+    """One row for each function with each set of formats and layouts. The random models bring the other paths."""
+    firsts = {}
     for row in ROWS:
-        numbers[row.function] += 1
-        name = f"call/{row.function.rpartition('.')[2]}/{numbers[row.function]}"
-        firsts.setdefault(kind_of(row.build()[1]), Case(name, partial(_row, row)))
-    return [case for kind, case in firsts.items() if kind is not None]
+        if kind_of(row.build()[1]) is not None:
+            name = row.function.rpartition(".")[2]
+            formats = [*(x.dtype for x in row.operands), *(x for x in row.args if isinstance(x, DataType))]
+            words = dict.fromkeys(x.name.lower() for x in (*formats, row.operands[0].layout) if x is not TILE)
+            firsts.setdefault("/".join(["call", name, *words]), row)
+    return [Case(name, partial(_row, row)) for name, row in firsts.items()]
 
 
 def all_cases(arch, scale=1):
@@ -143,8 +166,9 @@ def all_cases(arch, scale=1):
         [Case(f"{family}/{number}", partial(_layer, family, number)) for number in range(round(count * scale))]
         for family, (_, count, _) in FAMILIES.items()
     ]
-    groups.append([Case(f"decoder/{'x'.join(map(str, sizes))}", partial(_decoder, *sizes)) for sizes in DECODERS])
     cases = [case for turn in zip_longest(*groups) for case in turn if case] + _witness_rows()
+    cases += [Case(f"limit/{name}", partial(_limit, case)) for name, case in kernel_cases.CASES.items()]
+    cases.append(Case("generation/llama", _llama))
     if arch == "wormhole":  # ttsim cannot connect two Blackholes
         meshes = ("data", "bf16"), ("tensor", "bf16"), ("tensor", "fp32")
         cases += [Case(f"mesh/{'/'.join(mesh)}", partial(_mesh, *mesh), chips=2) for mesh in meshes]

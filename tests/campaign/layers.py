@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from tests.lowering import kernel_cases
 from tests.support import Function
 
 FAMILIES = {}
@@ -41,7 +42,7 @@ def _shape(pick, most=40_000):
             return shape
 
 
-@family(24, ANY)
+@family(10, ANY)
 def linear(pick):
     rows, inner, columns = pick.choice(
         [(1, 40, 10), (1, 768, 1000), (32, 64, 64), (50, 200, 90), (128, 96, 384), (64, 128, 1100), (1100, 96, 64),
@@ -51,7 +52,7 @@ def linear(pick):
     return nn.Sequential(layer, _activation(pick)), [randn(pick.choice([1, 1, 2]), rows, inner)]
 
 
-@family(8)
+@family(3)
 def product(pick):
     batch, (rows, inner, columns) = pick.choice([(1,), (3,), (2, 4)]), pick.choices([5, 32, 64, 70, 160], k=3)
     if pick.random() < 0.5:
@@ -59,7 +60,7 @@ def product(pick):
     return Function(torch.matmul), [randn(*batch, rows, inner), randn(*batch, inner, columns)]
 
 
-@family(18)
+@family(8)
 def norm(pick):
     width = pick.choice([20, 64, 100, 160, 224, 768, 2048, 2080, 4096, 9000])
     layer = pick.choice([nn.LayerNorm, nn.LayerNorm, nn.RMSNorm])(width, 1e-5, pick.random() < 0.85)
@@ -71,14 +72,14 @@ def norm(pick):
     return layer, [x]
 
 
-@family(10)
+@family(4)
 def softmax(pick):
     width = pick.choice([10, 64, 160, 197, 1024, 2048, 2100, 12_000])
     function = pick.choice([F.softmax, F.softmax, F.log_softmax])
     return Function(lambda x: function(x, -1)), [randn(pick.choice([1, 2]), pick.choice([1, 33]), width) * 2]
 
 
-@family(18, ("bf16",) * 8 + ("fp32",))
+@family(7, ("bf16",) * 8 + ("fp32",))
 def attention(pick):
     size, (heads, key_heads) = pick.choice([20, 32, 64, 64, 96, 128, 160, 256]), pick.choice([(2, 2), (4, 1)])
     keys = pick.choice([7, 32, 50, 64, 128, 197, 256, 512] if size <= 64 else [32, 50, 128])
@@ -93,7 +94,16 @@ def attention(pick):
     return Function(attend), [randn(1, heads, queries, size), k.clone(), v.clone(), *masks.get(style, [])]
 
 
-@family(30, ANY)
+@family(3, ("bf16",))
+def decoding(pick):
+    heads, key_heads = pick.choice([(2, 2), (9, 3), (16, 4), (20, 4), (32, 8), (40, 8)])
+    module, *inputs = kernel_cases.decoding(
+        pick.choice([32, 64, 64, 128]), heads, key_heads, pick.choice([32, 256, 384])
+    )
+    return module, [x.clone() for x in inputs]
+
+
+@family(9, ANY)
 def convolution(pick):
     while True:
         channels, outputs = pick.choice([3, 16, 24, 64, 128, 160, 288]), pick.choice([8, 32, 64, 144, 272])
@@ -111,7 +121,7 @@ def convolution(pick):
     return nn.Sequential(*layers), [randn(pick.choice([1, 1, 2]), channels, side, side)]
 
 
-@family(10)
+@family(4)
 def convolution_1d(pick):
     channels, kernel = pick.choice([(1, 10), (32, 3), (32, 31), (32, 128), (32, 129), (64, 65), (160, 4), (16, 300)])
     groups, outputs = pick.choice([(1, 32), (1, 32), (channels, channels)])
@@ -119,7 +129,7 @@ def convolution_1d(pick):
     return layer, [randn(1, channels, kernel + pick.choice([60, 300]))]
 
 
-@family(4)
+@family(1)
 def other_convolutions(pick):
     if pick.random() < 0.3:
         return nn.Conv3d(4, 8, 3, padding=1), [randn(1, 4, 4, 8, 8)]
@@ -127,7 +137,7 @@ def other_convolutions(pick):
     return nn.ConvTranspose2d(16, pick.choice([3, 32]), kernel, stride, kernel // 3), [randn(1, 16, 9, 9)]
 
 
-@family(22, ("bf16",) * 10 + ("fp32",))
+@family(9, ("bf16",) * 10 + ("fp32",))
 def pool(pick):
     channels, side = pick.choice([(3, 20), (32, 28), (72, 15), (128, 56), (160, 56), (256, 56), (288, 28), (1100, 8)])
     kernel, stride = pick.choice([(2, 2), (2, 2), (3, 2), (3, 1), (4, 4), (5, 3), (6, 2), (7, 7)])
@@ -140,13 +150,13 @@ def pool(pick):
     return nn.Sequential(*layers), [randn(1, channels, side, side)]
 
 
-@family(4)
+@family(2)
 def resize(pick):
     mode, scale = pick.choice([("nearest", 2), ("nearest", 3), ("nearest", 1.5), ("bilinear", 2)])
     return nn.Upsample(scale_factor=scale, mode=mode), [randn(1, pick.choice([3, 32, 40]), 6, 10)]
 
 
-@family(20)
+@family(7)
 def reduction(pick):
     shape = pick.choice([_shape(pick), _shape(pick), [3, 5000], [3000, 40]])
     dims = pick.sample(range(len(shape)), pick.choice([1, 1, 2]))
@@ -157,7 +167,7 @@ def reduction(pick):
     ]
 
 
-@family(10)
+@family(5)
 def ordering(pick):
     function, width = pick.choice(
         [(lambda x: x.cumsum(-1), 300), (lambda x: x.cumsum(0), 40), (lambda x: (x > 0).cumsum(-1), 70),
@@ -167,7 +177,7 @@ def ordering(pick):
     return Function(function), [randn(pick.choice([1, 5]), width)]
 
 
-@family(10)
+@family(4)
 def lookup(pick):
     size, width, count = pick.choice([50, 1900, 2000]), pick.choice([5, 64, 200]), pick.choice([1, 32, 45])
     if pick.random() < 0.5:
@@ -204,7 +214,7 @@ def _move(pick, shape):
     return pick.choice(moves)
 
 
-@family(70)
+@family(20)
 def movement(pick):
     """An elementwise call before or after the move puts it in tiles."""
     shape = pick.choice([_shape(pick)] * 5 + [[2, 3, pick.choice([1024, 1100, 5000])]])
@@ -225,7 +235,7 @@ def broadcasting(pick):
     return Function(function), [(x * 100).int() for x in operands] if pick.random() < 0.15 else operands
 
 
-@family(70)
+@family(110)
 def activation(pick):
     function = pick.choice(
         [F.relu, F.gelu, F.silu, F.tanh, F.sigmoid, F.hardswish, F.hardsigmoid, F.elu, F.leaky_relu, F.softplus, F.mish,

@@ -4,6 +4,8 @@ import threading
 import time
 import warnings
 
+import torch
+
 from tests.campaign.journal import record_of
 from tico import TicoError, TicoWarning
 from tico.ledger import kind_of
@@ -19,7 +21,7 @@ def run_cases(cases, arch, journal, seconds):
             if device is None or case.chips != chips:
                 if device is not None:
                     device.close()
-                device, chips = open_simulator(Options(arch=arch, mesh=(1, case.chips))), case.chips
+                device, chips = open_simulator(_board(arch, case.chips)), case.chips
             start = time.monotonic()
             record = _run(case, device, {entry.kind for entry in journal.entries() if entry.chip == arch}, seconds)
             journal.add(record | {"seconds": round(time.monotonic() - start, 1)})
@@ -32,11 +34,15 @@ def run_cases(cases, arch, journal, seconds):
             device.close()
 
 
+def _board(arch, chips):
+    return Options(arch=arch, mesh=(1, chips), parallel="tensor" if chips > 1 else "data")
+
+
 def _run(case, device, confirmed, seconds):
     watchdog = threading.Timer(seconds, device.end, [f"The case did not end in {seconds:g} s."])
     watchdog.start()
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), torch.no_grad():
             warnings.simplefilter("ignore", TicoWarning)
             checks, failure = case.run(device, confirmed)
     except TicoError as error:

@@ -4,7 +4,7 @@
 `confirmed.tsv` lists the kinds that passed. `python -m tests.campaign` writes that file.
 """
 
-from tico.ledger.entries import Entry, entries, unconfirmed
+from tico.ledger.confirmed import Entry, entries, unconfirmed
 from tico.ledger.kinds import kind_of
 
 __all__ = ["Entry", "entries", "kind_of", "unconfirmed"]

@@ -68,7 +68,9 @@ def _power(base: Spec, exponent: Spec | float) -> Path:
 
 @_path("to_layout")
 def _to_layout(x: Spec, layout: Layout) -> Path:
-    return None if x.layout is layout else {"padded": x.like(layout=TILE).is_padded, "wide": _tiles(_matrix(x)[1]) > 32}
+    if x.layout is layout:
+        return None
+    return {"padded": x.like(layout=TILE).is_padded, "wide": _tiles(_matrix(x)[1]) > 32}
 
 
 @_path("reshape")
@@ -163,12 +165,20 @@ def _product(a: Spec, b: Spec, *, transpose_a: bool = False, transpose_b: bool =
 
 @_path("layer_norm", "rms_norm")
 def _norm(x: Spec, **options: Any) -> Path:
-    return {"padded row": x.shape[-1] % TILE_SIZE, "row beyond L1": _tiles(x.shape[-1]) > 64}
+    """ttnn goes over a row in several passes once its buffers outgrow L1, which no row of 64 tiles makes them do."""
+    tiles = _tiles(x.shape[-1])
+    return {"padded row": x.shape[-1] % TILE_SIZE, "long row": 64 < tiles <= 256, "row beyond L1": tiles > 256}
 
 
 @_path("softmax")
 def _softmax(x: Spec, dim: int = -1, **options: Any) -> Path:
     return {**_axes(x, [dim]), **(_norm(x) or {})}
+
+
+def _head(x: Spec) -> dict[str, bool]:
+    """A head that outgrows the destination register is computed in blocks, which need not divide it."""
+    tiles = _tiles(x.shape[3])
+    return {f"head of {tiles} tiles": tiles > _DESTINATION_TILES}
 
 
 @_path("scaled_dot_product_attention")
@@ -177,54 +187,58 @@ def _attention(q: Spec, k: Spec, v: Spec, *, program_config: Symbol | None = Non
     return {
         "padded keys": k.shape[2] % TILE_SIZE,
         "several chunks": k.shape[2] > chunk,
-        "head beyond the destination": _tiles(q.shape[3]) > _DESTINATION_TILES,
+        **_head(q),
     }
 
 
 @_path("scaled_dot_product_attention_decode")
 def _decode(q: Spec, k: Spec, v: Spec, *, program_config: Symbol | None = None, **options: Any) -> Path:
-    chunk, tiles = program_config.option("k_chunk_size") if program_config else TILE_SIZE, _tiles(q.shape[3])
+    chunk = program_config.option("k_chunk_size") if program_config else TILE_SIZE
     return {
         "several chunks": k.shape[2] > chunk,
         "half a tile of heads": q.shape[2] <= TILE_SIZE // 2,
         "two tiles of heads": q.shape[2] > TILE_SIZE,
-        f"head of {tiles} tiles": tiles > _DESTINATION_TILES,
+        **_head(q),
     }
 
 
 @_path("rotary_embedding_hf")
 def _rotary(x: Spec, cos: Spec, sin: Spec, **options: Any) -> Path:
-    tiles = _tiles(x.shape[3])
-    return {"head of one tile": tiles == 1, "head beyond the destination": tiles > _DESTINATION_TILES}
+    return {"head of one tile": x.shape[3] == TILE_SIZE, **_head(x)}
 
 
 @_path("conv2d")
 def _convolution(
     *,
     in_channels: int,
-    out_channels: int,
-    input_height: int,
     kernel_size: Sequence[int],
     stride: Sequence[int] = (1, 1),
     dilation: Sequence[int] = (1, 1),
-    groups: int = 1,
     **options: Any,
 ) -> Path:
-    is_line = input_height == kernel_size[0] == 1
     return {
         "as a product": max(*kernel_size, *stride) == 1,
-        "depthwise in 1-D": is_line and 1 < groups == in_channels == out_channels,
-        "dilated": max(dilation) > 1,
+        "dilated": dilation[1] > 1,
         "few channels": in_channels <= TILE_SIZE // 2,
     }
 
 
 @_path("max_pool2d", "avg_pool2d")
 def _pool(
-    x: Spec, batch: int, height: int, width: int, channels: int, kernel: Sequence[int], *args: Any, **options: Any
+    x: Spec,
+    batch: int,
+    height: int,
+    width: int,
+    channels: int,
+    kernel: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    *args: Any,
+    **options: Any,
 ) -> Path:
     return {
         "window beyond a tile": math.prod(kernel) > TILE_SIZE,
         "channels beyond the destination": _tiles(channels) > _DESTINATION_TILES,
         "padded channels": channels % TILE_SIZE,
+        "padded image": any(padding),
     }
