@@ -11,6 +11,7 @@ import click
 
 from tico import precision
 from tico.errors import TicoError, TicoWarning
+from tico.lowering.target import ARCHITECTURES, target_of
 
 Command = Callable[..., None]
 
@@ -33,9 +34,7 @@ precision_option = click.option(
     callback=parse_precision,
     help="fp32, bf16, bfp8 or bfp4 on the ttnn devices. Repeat it for modules.  [default: the file's own, or bf16]",
 )
-arch_option = click.option(
-    "--arch", type=click.Choice(["wormhole", "blackhole"]), help="The chip.  [default: wormhole]"
-)
+arch_option = click.option("--arch", type=click.Choice(ARCHITECTURES), help=f"The chip.  [default: {target_of().arch}]")
 fallback_option = click.option(
     "--fallback/--no-fallback", default=True, help="Let operators that ttnn cannot run go to the host, or refuse."
 )

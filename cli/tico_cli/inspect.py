@@ -21,4 +21,4 @@ def inspect(file: str, graph: bool, program: bool, precision: str, arch: str | N
     if program:
         from tico.jobs.run import program_text
 
-        click.echo(program_text(file, precision=precision, arch=arch or "wormhole", **mesh))
+        click.echo(program_text(file, precision=precision, arch=arch, **mesh))

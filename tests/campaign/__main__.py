@@ -14,7 +14,7 @@ from tests.campaign.journal import Journal, write_ledger
 from tests.campaign.runner import run_cases
 from tico import TicoError
 from tico.ledger.confirmed import FILE
-from tico.runtime.choice import ARCHITECTURES
+from tico.lowering.target import ARCHITECTURES
 
 
 def main():

@@ -121,7 +121,7 @@ def _layer(family, number, device, confirmed):
 
 
 def _computes(call):
-    return FUNCTIONS[call.function].family != "movement"
+    return not FUNCTIONS[call.function].exact
 
 
 def _llama(device, confirmed):

@@ -1,4 +1,4 @@
-"""Random small models, by family. The sizes lie on both sides of the limits in tico/ledger/paths.py.
+"""Random small models, by family. The sizes lie on both sides of the limits that the `path` traits name.
 
 A family takes a `random.Random` and returns a module and its inputs. torch's own generator has been seeded too.
 """

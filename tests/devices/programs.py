@@ -1,6 +1,6 @@
 """Programs written by hand, so that a test can break the rules that lowering keeps."""
 
-from tico.lowering.calls import Calls
+from tico.lowering.builder import Calls
 from tico.lowering.specs import FLOAT32, Spec
 from tico.runtime.emulator import Emulator
 from tico.runtime.executor import Executor

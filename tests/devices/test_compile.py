@@ -17,7 +17,7 @@ from tests.witness.compile import compile_rows, in_turn
 from tests.witness.conv import on_host
 from tests.witness.rows import T
 from tico.errors import DeviceError
-from tico.lowering.calls import Calls
+from tico.lowering.builder import Calls
 from tico.lowering.program import Call, DeviceTensor
 from tico.lowering.specs import DEVICE, ROW_MAJOR, Symbol
 from tico.runtime import sfpi

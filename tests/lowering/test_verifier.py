@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tico.lowering.calls import Calls
+from tico.lowering.builder import Calls
 from tico.lowering.memory import plan_memory
 from tico.lowering.program import Release
 from tico.lowering.specs import BFLOAT16, ROW_MAJOR, TILE, Spec

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from tico.lowering.calls import FUNCTIONS, Calls
+from tico.lowering.builder import Calls
+from tico.lowering.calls import FUNCTIONS
 from tico.lowering.calls.decoding import on_one_core
 from tico.lowering.specs import BFLOAT16, DRAM, TILE, DataType, Layout, Memory, Spec
 from tico.runtime.emulator.formats import rounded

@@ -45,11 +45,23 @@ class Origin(NamedTuple):
 class Op:
     """An operator. `infer` takes the operands and the attributes, checks them, and gives the results' types."""
 
-    def __init__(self, name: str, infer: Callable[..., Type | list[Type]], *, composite: bool = False) -> None:
+    def __init__(
+        self,
+        name: str,
+        infer: Callable[..., Type | list[Type]],
+        *,
+        composite: bool = False,
+        may_overflow: bool = False,
+        indices: Callable[[Node], tuple[Value, tuple[int, ...]]] | None = None,
+    ) -> None:
         self.name = name
         self.infer = infer
         self.composite = composite
         """Circle has no such builtin, so a file holds its decomposition."""
+        self.may_overflow = may_overflow
+        """An integer result may need more bits than the operands have."""
+        self.indices = indices
+        """For a node with concrete shapes, the operand that holds indices, and the sizes of the indexed axes."""
         self.defaults: dict[str, Any] = getattr(infer, "__kwdefaults__", None) or {}
 
     def __repr__(self) -> str:

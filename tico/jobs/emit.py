@@ -49,7 +49,7 @@ def emit_file(
             f"A script has only ttnn calls, and these operators need the host:{listing}"
             "\nChange those lines of the model. `tt-export repro` writes a ticket for each."
         )
-    script = Script(ttnn_versions.adapted(program, version), entry, options.arch or "wormhole", version)
+    script = Script(ttnn_versions.adapted(program, version), entry, options.target.arch, version)
     target = Path(folder)
     for name in (SCRIPT, WEIGHTS):
         refuse_overwriting(target / name, [path, *input_files(inputs)])

@@ -107,7 +107,7 @@ def _write_problem(
     if not data:
         (folder / f"{stem}.pt").unlink(missing_ok=True)  # an earlier one may hold weights
     outcome = None if environment is None else run_reproducer(test, environment, options.timeout)
-    _write(folder / f"{stem}.md", ticket_text(problem, stem, device, options.arch or "wormhole", outcome))
+    _write(folder / f"{stem}.md", ticket_text(problem, stem, device, options.target.arch, outcome))
     verdict = "was not run" if outcome is None else f"{'fails' if outcome.fails else 'does not fail'} on {device}"
     reason = one_line(problem.reason.partition("\n")[0])
     return f"  {folder / stem}.md: {problem.kind}: {reason} (its test {verdict})"

@@ -15,6 +15,7 @@ from tico.ir.dims import Symbol, as_linear, substitute
 from tico.jobs.bench import bench, time_text
 from tico.jobs.describe import size_text
 from tico.lowering import lower
+from tico.lowering.listing import format_program
 from tico.lowering.mesh import lower_for_mesh
 from tico.runtime.backend import Options
 from tico.runtime.choice import checked_options
@@ -180,5 +181,5 @@ def _entry_program(model: Model, entry: Entry, chosen: Options) -> str:
     graph = graph_for(entry, blank_sizes(entry))
     if chosen.chips > 1:
         program = lower_for_mesh(graph, chosen, model.state).program
-        return f"# Each of the {chosen.chips} chips runs this.\n{program}"
-    return str(lower(graph, chosen, model.state))
+        return f"# Each of the {chosen.chips} chips runs this.\n{format_program(program)}"
+    return format_program(lower(graph, chosen, model.state))

@@ -1,7 +1,6 @@
 """The ledger: the kinds of call that ttnn's real kernels have got right, on the simulator.
 
-`kinds` sorts calls into kinds, `paths` knows the sizes at which each kernel changes its way of working, and
-`confirmed.tsv` lists the kinds that passed. `python -m tests.campaign` writes that file.
+`kinds` sorts calls into kinds, and `confirmed.tsv` lists those that passed. `python -m tests.campaign` writes it.
 """
 
 from tico.ledger.confirmed import Entry, entries, unconfirmed

@@ -3,14 +3,14 @@
     linear(bf16, bfp8, bias=bf16, HiFi3 fp32_acc l1_acc) wide, partial sums
     permute(bf16 rows) width moves
 
-A tensor is in tiles and in DRAM unless it says otherwise. Numbers and sizes count only through `paths`.
+A tensor is in tiles and in DRAM unless it says otherwise. Numbers and sizes count only through the `path`
+trait of the call's declaration.
 """
 
 from __future__ import annotations
 
 from typing import Any
 
-from tico.ledger.paths import PATHS
 from tico.lowering.calls import FUNCTIONS
 from tico.lowering.calls.table import specs_of
 from tico.lowering.program import Call
@@ -30,7 +30,7 @@ def kind_of(call: Call) -> str | None:
     """None for a call that launches no kernel."""
     function = FUNCTIONS[call.function]
     args, kwargs = specs_of((call.args, {key: item for key, item in call.kwargs.items() if key != function.out}))
-    path = PATHS[call.function](*args, **function.own_arguments(kwargs))
+    path = function.path(*args, **function.own_arguments(kwargs))
     if path is None:
         return None
     words = [*map(_word, args), *(_keyword(key, item, _word(item)) for key, item in sorted(kwargs.items()))]

@@ -10,7 +10,7 @@ from tico.errors import TicoError
 from tico.ir import Data, Graph, Node, Value, ops
 from tico.ir.decompositions import decompose
 from tico.lowering import l1
-from tico.lowering.calls import Refused, shared_operand, written_operand
+from tico.lowering.calls import Refused, written_operand
 from tico.lowering.formats import Formats
 from tico.lowering.layouts import note_wishes
 from tico.lowering.lowerer import Lowerer
@@ -20,6 +20,7 @@ from tico.lowering.registry import RULES, Rule
 from tico.lowering.rules.activation import separate_activation
 from tico.lowering.schedule import final_downloads
 from tico.lowering.specs import TILE, Spec
+from tico.lowering.target import Target
 from tico.rewrites.constants.folding import FoldingBuilder, folded
 
 if TYPE_CHECKING:
@@ -34,8 +35,8 @@ def _restore_nan(tt: Lowerer, *operands: Value, **attrs: Any) -> Value:
 
 
 class Driver:
-    def __init__(self, formats: Formats, arch: str) -> None:
-        self.tt = Lowerer(formats, arch, self._lower_pieces)
+    def __init__(self, formats: Formats, target: Target) -> None:
+        self.tt = Lowerer(formats, target, self._lower_pieces)
         self._may_use_host = True
 
     def run(self, graph: Graph, initial: Mapping[str, Data]) -> Program:
@@ -62,13 +63,9 @@ class Driver:
         changed = {state: tensor for state, tensor in new.items() if state not in (tensor, in_place.get(tensor))}
         if not changed:
             return
-        stale = set(changed)
-        for call in tt.program.calls:
-            if shared_operand(call) in stale:
-                stale.add(call.results[0])
 
         def saved(tensor: DeviceTensor) -> DeviceTensor:
-            return tt.clone(tensor) if tensor in stale else tensor
+            return tt.clone(tensor) if tt.buffers.owner(tensor) in changed else tensor
 
         for download in final_downloads(tt.program):
             download.tensor = saved(download.tensor)

@@ -6,6 +6,7 @@ from tico.ir import Graph, Node, Value, ops
 from tico.lowering.nonfinite import COMPARISONS, tested_values
 from tico.lowering.overrides import Overrides
 from tico.lowering.specs import BFLOAT4_B, BFLOAT8_B, BFLOAT16, FLOAT32, INT32, DataType, compute_config
+from tico.lowering.target import Target
 
 WEIGHT_FORMATS = {"fp32": FLOAT32, "bf16": BFLOAT16, "bfp8": BFLOAT8_B, "bfp4": BFLOAT4_B}
 
@@ -16,7 +17,7 @@ _NEED_EVERY_DIGIT = {ops.SIN, ops.COS, ops.ARG_MAX, ops.ARG_MIN, ops.TOPK_V2, *_
 class Formats:
     """Integers are int32. Floats follow the precision, and so do booleans, as 0 and 1."""
 
-    def __init__(self, graph: Graph, precision: str, arch: str, overrides: Overrides | None = None) -> None:
+    def __init__(self, graph: Graph, precision: str, target: Target, overrides: Overrides | None = None) -> None:
         self.precision = precision
         self._overrides = overrides
         self.float = FLOAT32 if precision == "fp32" else BFLOAT16
@@ -29,8 +30,7 @@ class Formats:
         if overrides and precision != "fp32":
             asked = [node for node in graph.nodes if overrides.of(node) == "fp32"]
             self.wide.update(value for node in asked for value in node.outputs if value.dtype.is_float)
-        # On Wormhole, HiFi4 with float32 accumulation gives rare large errors.
-        self.compute = compute_config("HiFi4" if arch == "blackhole" else "HiFi3")
+        self.compute = compute_config(target.best_fidelity)
         self.narrow_compute = compute_config("HiFi4", fp32_dest_acc_en=False)
         """For a kernel that needs the whole destination register, of which float32 accumulation leaves half."""
 

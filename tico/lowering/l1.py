@@ -9,7 +9,9 @@ import math
 from dataclasses import dataclass
 from functools import lru_cache
 
-from tico.lowering.specs import TILE_SIZE, Spec, round_up
+from tico.lowering.sharding import BLOCK, HEIGHT, shard
+from tico.lowering.specs import TILE_SIZE, Spec
+from tico.lowering.target import SMALLEST, Target
 
 BUDGET = 1_000_000
 """Of a core's 1,360,000 bytes. The rest is for holes between buffers."""
@@ -17,33 +19,13 @@ LARGEST_SHARD = 250_000
 MOST_TENSORS = 32
 """Every operator goes over those in L1, which in a very wide graph would take quadratic time."""
 
-GRIDS = {"wormhole": (7, 8), "blackhole": (10, 11)}
-"""Rows and columns of cores on each architecture's smallest chip."""
-
-HEIGHT, BLOCK = "HEIGHT_SHARDED", "BLOCK_SHARDED"
-
-
-def _share(size: int, cores: int) -> int:
-    """What one core gets of an axis. ttnn may leave cores idle so that the shares are even."""
-    tiles = math.ceil(size / TILE_SIZE)
-    even = next(count for count in range(min(cores, tiles), 0, -1) if -tiles % count < math.ceil(tiles / count))
-    return math.ceil(tiles / even) * TILE_SIZE
-
-
-def shard(rows: int, channels: int, scheme: str, arch: str) -> tuple[int, int]:
-    """The rows and channels of a flattened image that one core holds."""
-    down, across = GRIDS[arch]
-    if scheme == HEIGHT:
-        return _share(rows, down * across), round_up(channels)
-    return _share(rows, down), _share(channels, across)
-
 
 @lru_cache(4096)
-def resident_bytes(spec: Spec, arch: str) -> int:
+def resident_bytes(spec: Spec, target: Target) -> int:
     """For a tensor whose sharding ttnn picked."""
     rows, channels = math.prod(spec.shape[:-1]), spec.shape[-1]
     itemsize = spec.nbytes // math.prod(spec.padded_shape)
-    return itemsize * max(math.prod(shard(rows, channels, scheme, arch)) for scheme in (HEIGHT, BLOCK))
+    return itemsize * max(math.prod(shard(rows, channels, scheme, target)) for scheme in (HEIGHT, BLOCK))
 
 
 @dataclass(frozen=True)
@@ -57,7 +39,7 @@ class Window:
     dilation: tuple[int, ...]
     padding: tuple[tuple[int, int], ...]
     itemsize: int
-    arch: str
+    target: Target
 
     @property
     def flat_image(self) -> tuple[int, ...]:
@@ -67,7 +49,7 @@ class Window:
     def scheme(self) -> str:
         """Rows alone are split while there are enough to keep a third of the cores busy, and few channels."""
         rows, channels = math.prod(self.result[:3]), max(self.image[3], self.result[3])
-        enough_rows = rows * 3 >= math.prod(GRIDS["wormhole"]) * TILE_SIZE
+        enough_rows = rows * 3 >= math.prod(SMALLEST.grid) * TILE_SIZE
         return HEIGHT if channels <= 2 * TILE_SIZE or (enough_rows and channels <= 512) else BLOCK
 
     @property
@@ -77,12 +59,12 @@ class Window:
 
     def shards(self, scheme: str) -> list[tuple[int, int]]:
         """Of the image and of the result."""
-        shards = [shard(math.prod(x[:3]), x[3], scheme, self.arch) for x in (self.image, self.result)]
+        shards = [shard(math.prod(x[:3]), x[3], scheme, self.target) for x in (self.image, self.result)]
         if scheme == HEIGHT or not self.is_pointwise:
             return shards
         # A matmul pads no channels, so it uses only as many columns of cores as divide both counts.
         tiles = [math.ceil(x[3] / TILE_SIZE) for x in (self.image, self.result)]
-        columns = max(n for n in range(1, GRIDS[self.arch][1] + 1) if math.gcd(*tiles) % n == 0)
+        columns = max(n for n in range(1, self.target.planning_grid[1] + 1) if math.gcd(*tiles) % n == 0)
         return [(rows, count // columns * TILE_SIZE) for (rows, _), count in zip(shards, tiles)]
 
     def tensor_bytes(self, scheme: str) -> int:

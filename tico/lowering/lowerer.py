@@ -10,11 +10,13 @@ from typing import Any, TypeVar
 
 from tico.ir import Node, Value
 from tico.lowering import l1
-from tico.lowering.calls import Calls, Refused, require
+from tico.lowering.builder import Calls
+from tico.lowering.calls import Refused, require
 from tico.lowering.formats import Formats
 from tico.lowering.layouts import is_mostly_padding, launches, route
 from tico.lowering.program import DeviceTensor, HostTensor
 from tico.lowering.specs import DRAM, ROW_MAJOR, TILE, DataType, Layout, Memory, Spec
+from tico.lowering.target import Target
 from tico.rewrites.constants.folding import FoldingBuilder
 
 T = TypeVar("T")
@@ -36,10 +38,10 @@ class Forms:
 class Lowerer(Calls):
     """`Calls` that take Graph values too: one passed to a call arrives in the rule's layout and its own shape."""
 
-    def __init__(self, formats: Formats, arch: str, lower_pieces: Callable[[], None]) -> None:
+    def __init__(self, formats: Formats, target: Target, lower_pieces: Callable[[], None]) -> None:
         super().__init__()
         self.formats = formats
-        self.arch = arch
+        self.target = target
         self.g = FoldingBuilder()
         """Makes Graph values inside a rule. Their nodes are lowered when the rule asks for one or returns."""
         self.node: Node
@@ -193,7 +195,7 @@ class Lowerer(Calls):
 
     def make_room(self, need: int, keep: Sequence[DeviceTensor] = ()) -> None:
         """Spill, unless `need` bytes a core are free beside the tensors in L1."""
-        sizes = [l1.resident_bytes(tensor.spec, self.arch) for tensor in self.in_l1()]
+        sizes = [l1.resident_bytes(tensor.spec, self.target) for tensor in self.in_l1()]
         if need + sum(sizes) > l1.BUDGET or len(sizes) > l1.MOST_TENSORS:
             self.spill(keep)
 

@@ -2,49 +2,37 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections import Counter
 
-from tico.lowering.calls import FUNCTIONS, shared_operand
+from tico.lowering.buffers import Buffers
+from tico.lowering.calls import FUNCTIONS
 from tico.lowering.program import Call, DeviceTensor, Program, Release, Step
-
-
-@dataclass(eq=False)
-class _Buffer:
-    """What a tensor and all its possible views share."""
-
-    names: int = 0
-    """How many of them are live."""
-    is_kept: bool = False
-    """A weight or a state, which outlives the run."""
 
 
 def plan_memory(program: Program) -> None:
     """Give calls their destinations, and insert the releases."""
     last_use = {x: step for step in program.steps for x in (*step.operands, *step.results)}
     kept = {weight.tensor for weight in program.weights} | {state.tensor for state in program.states}
-    buffers = {x: _Buffer(is_kept=True) for x in kept}
+    buffers = Buffers()
+    live: Counter[DeviceTensor] = Counter()  # for each buffer, how many of its tensors are still to be read
+
+    def is_alone(x: DeviceTensor) -> bool:
+        return live[buffers.owner(x)] == 1 and buffers.owner(x) not in kept
+
     planned: list[Step] = []
     for step in program.steps:
         tensors = [x for x in dict.fromkeys((*step.operands, *step.results)) if isinstance(x, DeviceTensor)]
         dying = [x for x in tensors if last_use[x] is step and x not in kept]
-        shared = None
         if isinstance(step, Call):
-            _choose_destination(step, [x for x in dying if x in buffers and _is_alone(buffers[x])])
-            shared = shared_operand(step)
-        for result in step.results:
-            if isinstance(result, DeviceTensor):
-                buffers[result] = _Buffer() if shared is None else buffers[shared]
-                buffers[result].names += 1
+            _choose_destination(step, list(filter(is_alone, dying)))
+            buffers.add(step)
+        live.update(buffers.owner(x) for x in step.results if isinstance(x, DeviceTensor))
         planned.append(step)
         for x in dying:
-            # A name that may share its buffer is only dropped, which frees the buffer if it turns out not to.
-            planned.append(Release(x, _is_alone(buffers[x]), step.source))
-            buffers[x].names -= 1
+            # A tensor that may share its buffer is only dropped, which frees the buffer if it turns out not to.
+            planned.append(Release(x, is_alone(x), step.source))
+            live[buffers.owner(x)] -= 1
     program.steps = planned
-
-
-def _is_alone(buffer: _Buffer) -> bool:
-    return buffer.names == 1 and not buffer.is_kept
 
 
 def _choose_destination(call: Call, free: list[DeviceTensor]) -> None:

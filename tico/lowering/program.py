@@ -5,7 +5,7 @@
          ttnn.deallocate(%0)
     $1 = download(%1)
 
-Build one with `tico.lowering.calls.Calls`. Steps are mutable, so a planner can insert releases
+Build one with `tico.lowering.builder.Calls`. Steps are mutable, so a planner can insert releases
 and give a call its destination afterwards. Tensors compare by identity, and each is the result of
 exactly one step, or else an input, a constant, a weight or a state. Every step has `operands`,
 `results` and `source`.
@@ -15,9 +15,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tico.lowering.guard import Guard
+from tico.ir import Node, Value
 from tico.lowering.specs import DataType, Layout, Memory, Spec
 
 if TYPE_CHECKING:
@@ -230,6 +230,23 @@ class State:
     initial: Recipe
 
 
+class Limit(NamedTuple):
+    """`node` indexes with `value`, whose last axis runs through `sizes`. With no sizes, it makes `value` in int32."""
+
+    node: Node
+    value: Value
+    sizes: tuple[int, ...] = ()
+
+
+@dataclass
+class Guard:
+    """The integers that the host checks before a run. `nodes` compute them from the Graph's `inputs`."""
+
+    inputs: list[Value] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)
+    limits: list[Limit] = field(default_factory=list)
+
+
 @dataclass(eq=False)
 class Program:
     """`inputs` and `outputs` are in the Graph's order. An output may be an input or a constant."""
@@ -248,8 +265,3 @@ class Program:
     @property
     def host_steps(self) -> list[HostStep]:
         return [step for step in self.steps if isinstance(step, HostStep)]
-
-    def __str__(self) -> str:
-        from tico.lowering.listing import format_program
-
-        return format_program(self)

@@ -11,18 +11,6 @@ from tico.lowering.listing import format_source, format_step
 from tico.lowering.program import Call, DeviceTensor, HostTensor, Program, Release, Step, Tensor
 from tico.lowering.specs import TILE
 
-_COMPUTE_CONFIGS = {
-    "ttnn.matmul": "compute_kernel_config",
-    "ttnn.linear": "compute_kernel_config",
-    "ttnn.layer_norm": "compute_kernel_config",
-    "ttnn.rms_norm": "compute_kernel_config",
-    "ttnn.softmax": "compute_kernel_config",
-    "ttnn.transformer.scaled_dot_product_attention": "compute_kernel_config",
-    "ttnn.transformer.scaled_dot_product_attention_decode": "compute_kernel_config",
-    "ttnn.conv2d": "compute_config",
-    "ttnn.conv_transpose2d": "compute_config",
-}
-
 
 class PlanError(TicoError):
     """A Program that is not safe to run. For one that `lower` made, that is a bug in tt-export."""
@@ -97,8 +85,8 @@ class _Player:
         function = FUNCTIONS[call.function]
         if function.elementwise:
             _check(all(x.layout is TILE for x in call.operands), "is elementwise and row-major, which has hung cards")
-        if call.function in _COMPUTE_CONFIGS:
-            _check(_COMPUTE_CONFIGS[call.function] in call.kwargs, "has no compute config, so it would lose accuracy")
+        if function.compute_config:
+            _check(function.compute_config in call.kwargs, "has no compute config, so it would lose accuracy")
         specs = function.result_specs(*specs_of((call.args, call.kwargs)))
         _check(specs == tuple(x.spec for x in call.results), "does not give the results that the Program states")
         written = written_operand(call)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from tico.ir import Graph, Model, Value
+from tico.lowering.settings import Settings
 
 if TYPE_CHECKING:
     import torch
@@ -17,32 +18,18 @@ Observer = Callable[[Value, "torch.Tensor"], None]
 
 
 @dataclass(frozen=True)
-class Options:
+class Options(Settings):
     """The arguments of `tico.load`, already checked."""
 
-    precision: str = "bf16"
     fallback: bool = True
-    arch: str | None = None
-    mesh: tuple[int, int] | None = None
     trace: bool = False
     timeout: float | None = None
-    overrides: Mapping[str, str] = field(default_factory=dict)
-    """The modules that have another precision, by path."""
-    parallel: str = "data"
     device_id: int | None = None
-
-    @property
-    def chips(self) -> int:
-        return self.mesh[0] * self.mesh[1] if self.mesh else 1
 
     @property
     def needs_fabric(self) -> bool:
         """Only tensor parallel sends anything from chip to chip."""
         return self.parallel == "tensor"
-
-    @property
-    def formats(self) -> dict[str, str]:
-        return {"": self.precision, **self.overrides}
 
 
 class Runner(ABC):

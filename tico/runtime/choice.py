@@ -7,6 +7,7 @@ from typing import Any
 
 from tico.errors import InputError
 from tico.ir import Model
+from tico.lowering.target import ARCHITECTURES
 from tico.precision import DEFAULT, Precision, formats_for
 from tico.runtime.backend import Backend, Options
 
@@ -18,7 +19,6 @@ DEVICES = {
     "simulator": ("tico.runtime.program_backend", "SimulatorBackend"),
     "ttnn": ("tico.runtime.program_backend", "TtnnBackend"),
 }
-ARCHITECTURES = ("wormhole", "blackhole")
 
 
 def _require_one_of(name: str, given: object, choices: tuple[object, ...]) -> None:

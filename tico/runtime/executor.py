@@ -17,7 +17,8 @@ import torch
 
 from tico import kernels
 from tico.errors import DeviceError, InputError, TicoError
-from tico.lowering.calls import FUNCTIONS, shared_operand, written_operand
+from tico.lowering.buffers import Buffers
+from tico.lowering.calls import FUNCTIONS, written_operand
 from tico.lowering.listing import format_call, format_source, format_step, format_type
 from tico.lowering.program import (
     Call,
@@ -177,12 +178,11 @@ class Executor:
 
     def _watch_states(self) -> None:
         states = {state.tensor for state in self.program.states}
+        buffers = Buffers(self.program.calls if states else ())
         for place, (step, action) in enumerate(self.plan if states else ()):
-            if isinstance(step, Call) and written_operand(step) in states:
+            if isinstance(step, Call) and (written := written_operand(step)) and buffers.owner(written) in states:
                 self.plan[place] = step, partial(_announced, self._store.state_written, action)
                 return
-            if isinstance(step, Call) and shared_operand(step) in states:
-                states.add(step.results[0])
 
     def _lasting_slots(self) -> Slots:
         lasting: dict[int, Any] = {}

@@ -9,8 +9,8 @@ import torch
 from tico import kernels
 from tico.errors import InputError
 from tico.ir import Value
-from tico.lowering.guard import Guard, Limit
 from tico.lowering.listing import format_source
+from tico.lowering.program import Guard, Limit
 
 _INT32 = torch.iinfo(torch.int32)
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from tico.errors import DeviceError
+from tico.lowering.calls import FUNCTIONS
 from tico.lowering.mesh import MeshProgram
 from tico.lowering.mesh.axes import Split
 from tico.lowering.shards import Shards, on_chip
@@ -46,7 +47,7 @@ class MeshRunner(ProgramRunner):
             return {**figures, "rows_per_chip": lowered.batch.rows_per_chip}
         return {
             **figures,
-            "all_reduces": sum(call.function == "ttnn.all_reduce" for call in self.program.calls),
+            "all_reduces": sum(FUNCTIONS[call.function].collective for call in self.program.calls),
             "split_weight_bytes": sum(weight.tensor.spec.nbytes for weight in lowered.split_weights),
         }
 

@@ -15,8 +15,10 @@ from tico import ledger, lowering
 from tico.errors import DeviceError, TicoError
 from tico.ir import Graph, Model
 from tico.lowering.calls import FUNCTIONS
+from tico.lowering.listing import format_program
 from tico.lowering.program import Download, Program, Step
 from tico.lowering.shards import each
+from tico.lowering.target import target_of
 from tico.runtime import report, roofline
 from tico.runtime.backend import Backend, Observer, Options, Runner
 from tico.runtime.device import Device, warn
@@ -107,7 +109,7 @@ class EmulatorBackend(ProgramBackend):
         from tico.runtime.emulator import Emulator
         from tico.runtime.emulator.mesh import MeshEmulator
 
-        arch = options.arch or "wormhole"
+        arch = options.target.arch
         return Emulator(arch) if options.chips == 1 else MeshEmulator(arch, options.chips)
 
 
@@ -182,12 +184,11 @@ class ProgramRunner(Runner):
         figures["unconfirmed"] = ledger.unconfirmed(self.program, self._device.arch, self._device.ttnn_version)
         if self._device.launch_count() is not None:
             figures["launches"] = self._launches if self._launches is not None else self._count_launches()
-        if self._device.arch in roofline.CARDS:
-            figures["roofline"] = roofline.estimate(self.program, self._device.arch, self._launches)
+        figures["roofline"] = roofline.estimate(self.program, target_of(self._device.arch), self._launches)
         return figures
 
     def listing(self) -> str:
-        return str(self.program)
+        return format_program(self.program)
 
     def close(self) -> None:
         if self._executor is not None and not self._device.is_stuck():

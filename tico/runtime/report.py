@@ -6,12 +6,11 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from tico.lowering.calls import shared_operand
+from tico.lowering.buffers import Buffers, stays_in_place
+from tico.lowering.calls import FUNCTIONS
 from tico.lowering.listing import format_source
 from tico.lowering.program import Call, DeviceTensor, Download, Program, Release, Upload
 from tico.lowering.specs import Spec
-
-_LAYOUT_CHANGES = ("ttnn.to_layout", "ttnn.to_memory_config")
 
 
 def figures(program: Program) -> dict[str, Any]:
@@ -19,7 +18,7 @@ def figures(program: Program) -> dict[str, Any]:
         "host_ops": host_ops(program),
         "calls": len(program.calls),
         "transfers": sum(isinstance(step, (Upload, Download)) for step in program.steps),
-        "layout_changes": sum(call.function in _LAYOUT_CHANGES for call in program.calls),
+        "layout_changes": sum(FUNCTIONS[call.function].changes_layout for call in program.calls),
         "weight_bytes": sum(weight.tensor.spec.nbytes for weight in program.weights),
         "state_bytes": sum(state.tensor.spec.nbytes for state in program.states),
         "peak_activation_bytes": max(activation_bytes(program), default=0),
@@ -45,20 +44,18 @@ def listed(counts: Counter[str]) -> str:
 
 def activation_bytes(program: Program, size: Callable[[Spec], int] = lambda spec: spec.nbytes) -> list[int]:
     """After each step, the bytes that activations hold. What ttnn allocates inside a call is not among them."""
-    owners: dict[DeviceTensor, DeviceTensor] = {}
-    names: Counter[DeviceTensor] = Counter()
+    buffers = Buffers(filter(stays_in_place, program.calls))
+    live: Counter[DeviceTensor] = Counter()
     total, totals = 0, []
     for step in program.steps:
-        shared = shared_operand(step) if isinstance(step, Call) else None
-        # A move to another memory may turn out to be a view, but is counted as the copy that it usually is.
-        if isinstance(step, Call) and shared is not None and shared.memory is step.results[0].memory:
-            owner = owners[step.results[0]] = owners.get(shared, shared)
-            names[owner] += bool(names[owner])  # a weight or a state has no count
+        if isinstance(step, Call) and stays_in_place(step):
+            owner = buffers.owner(step.results[0])
+            live[owner] += bool(live[owner])  # a weight or a state has no count
         elif isinstance(step, (Call, Upload)):
-            names.update(step.results)
+            live.update(step.results)
             total += sum(size(result.spec) for result in step.results)
-        elif isinstance(step, Release) and names[owner := owners.get(step.tensor, step.tensor)]:
-            names[owner] = 0 if step.force else names[owner] - 1
-            total -= 0 if names[owner] else size(owner.spec)
+        elif isinstance(step, Release) and live[owner := buffers.owner(step.tensor)]:
+            live[owner] = 0 if step.force else live[owner] - 1
+            total -= 0 if live[owner] else size(owner.spec)
         totals.append(total)
     return totals

@@ -13,7 +13,8 @@ from typing import Any
 import torch
 
 from tico.errors import DeviceError
-from tico.lowering.calls import shared_operand, written_operand
+from tico.lowering.buffers import Buffers
+from tico.lowering.calls import written_operand
 from tico.lowering.listing import format_source
 from tico.lowering.program import Call, DeviceTensor, Download, Program, Release, Step, Tensor, Upload
 from tico.runtime.executor import Action, Executor, Hook, Plan, Slots
@@ -21,17 +22,17 @@ from tico.runtime.executor import Action, Executor, Hook, Plan, Slots
 
 def traceable(program: Program) -> Program:
     """The same Program in three parts: the host's work and the uploads, the calls, the downloads and the rest."""
-    owners = _owners(program)
-    steps = _copy_before_overwrite(program.steps, owners)
+    buffers = Buffers(program.calls)
+    steps = _copy_before_overwrite(program.steps, buffers)
     crossing = [step.result for step in steps if isinstance(step, Upload)]
     crossing += [step.tensor for step in steps if isinstance(step, Download)]
-    lasting = {owners.get(tensor, tensor) for tensor in crossing}
+    lasting = {buffers.owner(tensor) for tensor in crossing}
     before: list[Step] = []
     body: list[Step] = []
     after: list[Step] = []
     late: set[Tensor] = set()
     for step in steps:
-        if isinstance(step, Release) and owners.get(step.tensor, step.tensor) in lasting:
+        if isinstance(step, Release) and buffers.owner(step.tensor) in lasting:
             continue
         if isinstance(step, (Call, Release)):
             body.append(step)
@@ -49,22 +50,14 @@ def traceable(program: Program) -> Program:
     return replace(program, steps=[*before, *body, *after])
 
 
-def _owners(program: Program) -> dict[DeviceTensor, DeviceTensor]:
-    owners: dict[DeviceTensor, DeviceTensor] = {}
-    for call in program.calls:
-        if (shared := shared_operand(call)) is not None:
-            owners[call.results[0]] = owners.get(shared, shared)
-    return owners
-
-
-def _copy_before_overwrite(steps: list[Step], owners: dict[DeviceTensor, DeviceTensor]) -> list[Step]:
+def _copy_before_overwrite(steps: list[Step], buffers: Buffers) -> list[Step]:
     """Downloads move to the end, so one whose tensor is overwritten later reads a copy."""
     overwritten: set[DeviceTensor] = set()
     backwards: list[Step] = []
     for step in reversed(steps):
         if isinstance(step, Call) and (written := written_operand(step)) is not None:
-            overwritten.add(owners.get(written, written))
-        if isinstance(step, Download) and owners.get(step.tensor, step.tensor) in overwritten:
+            overwritten.add(buffers.owner(written))
+        if isinstance(step, Download) and buffers.owner(step.tensor) in overwritten:
             copy = DeviceTensor(step.tensor.spec.like())
             backwards += [replace(step, tensor=copy), Call("ttnn.clone", (step.tensor,), {}, (copy,), step.source)]
         else:

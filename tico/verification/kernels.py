@@ -57,7 +57,7 @@ class CallChecker:
         self.checks.append(_worst([self._on_chip(call, operands, on_chip(results, chip), chip) for chip in chips]))
 
     def _on_chip(self, call: Call, operands: dict[DeviceTensor, Any], results: list[Tensor], chip: int) -> CallCheck:
-        if FUNCTIONS[call.function].family == "collective":
+        if FUNCTIONS[call.function].collective:
             total = torch.stack(operands[call.operands[0]].parts).double().sum(0)
             return _judged(call, results, [total], [rounded(total, call.results[0].dtype)])
         return check_call(call, {x: on_chip(data, chip) for x, data in operands.items()}, results, self.arch)
@@ -130,7 +130,7 @@ def _tolerance(call: Call, emulator: Comparison) -> Tolerance:
     """Wide enough for the formats in the call, and for operands on which rounding weighs more than it usually does."""
     formats = {tensor.dtype for tensor in (*call.operands, *call.results) if tensor.dtype.is_float}
     usual = _FLOAT32 if formats == {FLOAT32} else _BFLOAT16
-    if FUNCTIONS[call.function].family == "movement" and call.function != "ttnn.scatter_add":
+    if FUNCTIONS[call.function].exact:
         usual = _EXACT
     assert usual.max_error is not None and usual.rel_l2 is not None
     return Tolerance(

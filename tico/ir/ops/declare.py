@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from itertools import zip_longest
+from typing import Any
 
 from tico.ir.dims import Dim, Shape, may_equal
 from tico.ir.dtypes import DType, Type
@@ -20,19 +21,26 @@ ACTIVATIONS: dict[str, tuple[float | None, float | None]] = {
 """The values of the `activation` attribute, each with the range that it clamps the result to."""
 
 
-def declare(name: str, infer: Infer, *, composite: bool = False) -> Op:
-    BY_NAME[name] = Op(name, infer, composite=composite)
+def declare(name: str, infer: Infer, **traits: Any) -> Op:
+    """`Op` explains the traits."""
+    BY_NAME[name] = Op(name, infer, **traits)
     return BY_NAME[name]
 
 
-def builtin(infer: Infer) -> Op:
-    """Declare an operator that Circle has, under the function's name."""
-    return declare(infer.__name__, infer)
+def declared(**traits: Any) -> Callable[[Infer], Op]:
+    """Declare an operator under the function's name."""
+    return lambda infer: declare(infer.__name__, infer, **traits)
 
 
-def composite(infer: Infer) -> Op:
-    """Declare an operator that Circle lacks. It needs a decomposition in `tico.ir.decompositions`."""
-    return declare(infer.__name__, infer, composite=True)
+builtin = declared()
+"""Declares an operator that Circle has."""
+composite = declared(composite=True)
+"""Declares an operator that Circle lacks. It needs a decomposition in `tico.ir.decompositions`."""
+
+
+def fused(**traits: Any) -> Callable[[Infer], Op]:
+    """Declare an operator that only lowering knows. The CPU cannot run it, so its last rule decomposes it again."""
+    return lambda infer: Op(infer.__name__, infer, **traits)
 
 
 def expect(condition: object, complaint: str) -> None:

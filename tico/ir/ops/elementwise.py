@@ -14,8 +14,8 @@ ATEN_FUNCTIONS: dict[str, Op] = {}
 """ATen's functions of one tensor that convert to one operator, after a cast to the result's dtype."""
 
 
-def _elementwise(name: str, infer: Infer, torch_name: str | None = None, *, composite: bool = False) -> Op:
-    op = declare(name, infer, composite=composite)
+def _elementwise(name: str, infer: Infer, torch_name: str | None = None, **traits: bool) -> Op:
+    op = declare(name, infer, **traits)
     ELEMENTWISE.add(op)
     if torch_name:
         TORCH_NAMES[op] = torch_name
@@ -74,15 +74,15 @@ def _select(condition: Value, a: Value, b: Value) -> Type:
     return Type(broadcast_shapes(condition.shape, a.shape, b.shape), common_dtype(a, b))
 
 
-def _function(name: str, torch_name: str, infer: Infer = _float, *, composite: bool = False) -> Op:
-    ATEN_FUNCTIONS[torch_name] = _elementwise(name, infer, torch_name, composite=composite)
+def _function(name: str, torch_name: str, infer: Infer = _float, **traits: bool) -> Op:
+    ATEN_FUNCTIONS[torch_name] = _elementwise(name, infer, torch_name, **traits)
     return ATEN_FUNCTIONS[torch_name]
 
 
-ABS = _elementwise("ABS", _number, "abs")
-NEG = _function("NEG", "neg", _number)
+ABS = _elementwise("ABS", _number, "abs", may_overflow=True)
+NEG = _function("NEG", "neg", _number, may_overflow=True)
 SIGN = _elementwise("SIGN", _number, "sign")
-SQUARE = _elementwise("SQUARE", _number, "square")
+SQUARE = _elementwise("SQUARE", _number, "square", may_overflow=True)
 EXP = _function("EXP", "exp")
 LOG = _function("LOG", "log")
 SQRT = _function("SQRT", "sqrt")
@@ -112,13 +112,13 @@ EXPM1 = _function("EXPM1", "expm1", composite=True)
 LOG1P = _function("LOG1P", "log1p", composite=True)
 TRUNC = _elementwise("TRUNC", _float, "trunc", composite=True)
 
-ADD = _elementwise("ADD", _arithmetic)
-SUB = _elementwise("SUB", _arithmetic)
-MUL = _elementwise("MUL", _arithmetic)
-DIV = _elementwise("DIV", _arithmetic)  # integers round towards zero
-FLOOR_DIV = _elementwise("FLOOR_DIV", _binary, "floor_divide")
+ADD = _elementwise("ADD", _arithmetic, may_overflow=True)
+SUB = _elementwise("SUB", _arithmetic, may_overflow=True)
+MUL = _elementwise("MUL", _arithmetic, may_overflow=True)
+DIV = _elementwise("DIV", _arithmetic, may_overflow=True)  # integers round towards zero
+FLOOR_DIV = _elementwise("FLOOR_DIV", _binary, "floor_divide", may_overflow=True)
 FLOOR_MOD = _elementwise("FLOOR_MOD", _binary, "remainder")  # has the divisor's sign
-POW = _elementwise("POW", _binary)
+POW = _elementwise("POW", _binary, may_overflow=True)
 MAXIMUM = _elementwise("MAXIMUM", _binary, "maximum")
 MINIMUM = _elementwise("MINIMUM", _binary, "minimum")
 ATAN2 = _elementwise("ATAN2", _binary, "atan2")

@@ -2,15 +2,24 @@
 
 from tico.ir.dims import Shape, surely_at_most
 from tico.ir.dtypes import DType, Type
-from tico.ir.graph import Value
-from tico.ir.ops.declare import builtin, common_dtype, composite, expect, expect_axes, same_shape, with_dim
+from tico.ir.graph import Node, Value
+from tico.ir.ops.declare import builtin, common_dtype, declared, expect, expect_axes, same_shape, with_dim
 
 
 def _expect_indices(indices: Value) -> None:
     expect(indices.dtype in (DType.INT32, DType.INT64), "indices are int32 or int64")
 
 
-@builtin
+def _along_axis(node: Node) -> tuple[Value, tuple[int, ...]]:
+    x, indices = node.inputs
+    return indices, (x.static_shape[node.attrs["axis"]],)
+
+
+def _coordinates(x: Value, indices: Value) -> tuple[Value, tuple[int, ...]]:
+    return indices, x.static_shape[: indices.static_shape[-1]]
+
+
+@declared(indices=_along_axis)
 def GATHER(x: Value, indices: Value, *, axis: int, batch_dims: int = 0) -> Type:
     """`index_select` with indices of any rank. The first `batch_dims` axes of both operands run in step."""
     _expect_indices(indices)
@@ -19,7 +28,7 @@ def GATHER(x: Value, indices: Value, *, axis: int, batch_dims: int = 0) -> Type:
     return Type(x.shape[:axis] + indices.shape[batch_dims:] + x.shape[axis + 1 :], x.dtype)
 
 
-@builtin
+@declared(indices=lambda node: _coordinates(*node.inputs))
 def GATHER_ND(x: Value, indices: Value) -> Type:
     """The last axis of `indices` holds coordinates in the leading axes of `x`."""
     _expect_indices(indices)
@@ -27,7 +36,7 @@ def GATHER_ND(x: Value, indices: Value) -> Type:
     return Type(indices.shape[:-1] + x.shape[int(indices.shape[-1]) :], x.dtype)
 
 
-@composite
+@declared(composite=True, indices=_along_axis)
 def GATHER_ELEMENTS(x: Value, indices: Value, *, axis: int) -> Type:
     """`torch.gather`, where the operands have equal sizes on every other axis."""
     _expect_indices(indices)
@@ -37,7 +46,7 @@ def GATHER_ELEMENTS(x: Value, indices: Value, *, axis: int) -> Type:
     return Type(indices.shape, x.dtype)
 
 
-@builtin
+@declared(may_overflow=True, indices=lambda node: _coordinates(node.output, node.inputs[0]))
 def SCATTER_ND(indices: Value, updates: Value, *, shape: Shape) -> Type:
     """Zeros, with `updates` added at the coordinates in the last axis of `indices`. Duplicates sum."""
     _expect_indices(indices)

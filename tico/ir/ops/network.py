@@ -8,6 +8,7 @@ from tico.ir.ops.declare import (
     builtin,
     common_dtype,
     composite,
+    declared,
     expect,
     expect_activation,
     same_shape,
@@ -30,7 +31,7 @@ def FULLY_CONNECTED(x: Value, weight: Value, *bias: Value, activation: str = "NO
     return Type((*x.shape[:-1], weight.shape[0]), common_dtype(x, weight, *bias))
 
 
-@builtin
+@declared(may_overflow=True)
 def BATCH_MATMUL(a: Value, b: Value, *, adjoint_lhs: bool = False, adjoint_rhs: bool = False) -> Type:
     """`torch.matmul` at rank 2 and above; an adjoint operand has its last two axes swapped first."""
     expect(a.rank >= 2 and b.rank >= 2, "it takes matrices")

@@ -3,7 +3,7 @@
 from tico.ir.dims import Dim, surely_at_most
 from tico.ir.dtypes import DType, Type
 from tico.ir.graph import Value
-from tico.ir.ops.declare import builtin, declare, expect, expect_axes
+from tico.ir.ops.declare import builtin, declare, declared, expect, expect_axes
 
 
 def _reduced(x: Value, axes: tuple[int, ...], keep_dims: bool) -> Type:
@@ -28,11 +28,11 @@ def _position(x: Value, *, axis: int, dtype: DType = DType.INT64) -> Type:
     return Type(_numbers(x, axes=(axis,)).shape, dtype)
 
 
-SUM = declare("SUM", _numbers)
+SUM = declare("SUM", _numbers, may_overflow=True)
 MEAN = declare("MEAN", _numbers)
 REDUCE_MAX = declare("REDUCE_MAX", _numbers)
 REDUCE_MIN = declare("REDUCE_MIN", _numbers)
-REDUCE_PROD = declare("REDUCE_PROD", _numbers)
+REDUCE_PROD = declare("REDUCE_PROD", _numbers, may_overflow=True)
 REDUCE_ANY = declare("REDUCE_ANY", _booleans)
 REDUCE_ALL = declare("REDUCE_ALL", _booleans)
 REDUCTIONS = {SUM, MEAN, REDUCE_MAX, REDUCE_MIN, REDUCE_PROD, REDUCE_ANY, REDUCE_ALL}
@@ -41,7 +41,7 @@ ARG_MAX = declare("ARG_MAX", _position)  # in a tie, the lowest index
 ARG_MIN = declare("ARG_MIN", _position)
 
 
-@builtin
+@declared(may_overflow=True)
 def CUMSUM(x: Value, *, axis: int) -> Type:
     _numbers(x, axes=(axis,))
     return x.type

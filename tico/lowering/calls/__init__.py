@@ -1,4 +1,4 @@
-"""The ttnn functions that a Program may call, and the builder that rules call them through.
+"""The ttnn functions that a Program may call.
 
 To add a function, write three things, each in the file named after its family:
 
@@ -7,8 +7,18 @@ To add a function, write three things, each in the file named after its family:
 3. a row in `tests/witness/`, which holds both to the mock and to ttnn's golden function.
 """
 
-from tico.lowering.calls import attention, collective, conv, decoding, elementwise, matmul, movement, norm, reduction
-from tico.lowering.calls.builder import Calls
+from tico.lowering.calls import (
+    attention,
+    collective,
+    conv,
+    decoding,
+    elementwise,
+    indexing,
+    matmul,
+    movement,
+    norm,
+    reduction,
+)
 from tico.lowering.calls.table import (
     FUNCTIONS,
     Function,
@@ -20,7 +30,6 @@ from tico.lowering.calls.table import (
 
 __all__ = [
     "FUNCTIONS",
-    "Calls",
     "Function",
     "Refused",
     "attention",
@@ -28,6 +37,7 @@ __all__ = [
     "conv",
     "decoding",
     "elementwise",
+    "indexing",
     "matmul",
     "movement",
     "norm",

@@ -5,11 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from tico.lowering.calls.table import (
+    FLOAT32_DESTINATION_TILES,
+    KernelPath,
     declares,
     require,
     require_dtype,
     require_interleaved,
     require_tiles,
+    tiles_of,
 )
 from tico.lowering.specs import BFLOAT4_B, BFLOAT8_B, BFLOAT16, FLOATS, TILE_SIZE, Spec, Symbol
 
@@ -26,7 +29,32 @@ def _mask_fill(*operands: Spec, attn_mask: Spec | None = None, **options: Any) -
     return {"attn_mask": HIDDEN} if attn_mask and attn_mask.shape[3] % TILE_SIZE else {}
 
 
-@declares("ttnn.transformer.scaled_dot_product_attention", needs_fill=_mask_fill)
+def head_path(x: Spec) -> dict[str, bool]:
+    """A head that outgrows the destination register is computed in blocks, which need not divide it."""
+    tiles = tiles_of(x.shape[3])
+    return {f"head of {tiles} tiles": tiles > FLOAT32_DESTINATION_TILES}
+
+
+def attention_multiply_adds(q: Spec, k: Spec, v: Spec, **options: Any) -> int:
+    return 2 * k.shape[2]
+
+
+def _attention_path(q: Spec, k: Spec, v: Spec, *, program_config: Symbol | None = None, **options: Any) -> KernelPath:
+    chunk = program_config.option("k_chunk_size") if program_config else TILE_SIZE
+    return {
+        "padded keys": k.shape[2] % TILE_SIZE,
+        "several chunks": k.shape[2] > chunk,
+        **head_path(q),
+    }
+
+
+@declares(
+    "ttnn.transformer.scaled_dot_product_attention",
+    needs_fill=_mask_fill,
+    compute_config="compute_kernel_config",
+    multiply_adds=attention_multiply_adds,
+    path=_attention_path,
+)
 def scaled_dot_product_attention(
     q: Spec,
     k: Spec,
@@ -85,7 +113,11 @@ def concatenate_heads(x: Spec) -> Spec:
     return x.like(shape=(batch, sequence, heads * size))
 
 
-@declares("ttnn.experimental.rotary_embedding_hf")
+def _rotary_path(x: Spec, cos: Spec, sin: Spec, **options: Any) -> KernelPath:
+    return {"head of one tile": x.shape[3] == TILE_SIZE, **head_path(x)}
+
+
+@declares("ttnn.experimental.rotary_embedding_hf", path=_rotary_path)
 def rotary_embedding_hf(
     x: Spec, cos: Spec, sin: Spec, *, is_decode_mode: bool = False, compute_kernel_config: Symbol | None = None
 ) -> Spec:

@@ -6,7 +6,7 @@ from tico.lowering.calls.table import declares, require, require_dtype, require_
 from tico.lowering.specs import BFLOAT16, FLOAT32, Spec
 
 
-@declares("ttnn.all_reduce")
+@declares("ttnn.all_reduce", collective=True)
 def all_reduce(x: Spec) -> Spec:
     """Every chip gets the sum of all chips' tensors."""
     require_tiles(x)

@@ -8,10 +8,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
-from tico.lowering import l1
 from tico.lowering.calls.elementwise import require_activation
-from tico.lowering.calls.table import declares, destination_tiles, require, require_dtype, require_rows
+from tico.lowering.calls.table import (
+    FLOAT32_DESTINATION_TILES,
+    KernelPath,
+    declares,
+    destination_tiles,
+    require,
+    require_dtype,
+    require_rows,
+    tiles_of,
+)
+from tico.lowering.sharding import BLOCK, shard
 from tico.lowering.specs import (
     BFLOAT8_B,
     BFLOAT16,
@@ -27,11 +37,9 @@ from tico.lowering.specs import (
     round_up,
     unary,
 )
+from tico.lowering.target import SMALLEST
 
 Sizes = Sequence[int]
-
-_PACKET_BYTES = 8192
-"""The most that Wormhole's network moves at once. Blackhole's moves twice that, and is held to the same limit."""
 
 
 def four_sides(padding: Sizes) -> tuple[int, ...]:
@@ -57,9 +65,9 @@ def window_counts(
 def widest_kernel(channels: int, dtype: DataType, config: Symbol) -> int:
     """How many pixels a convolution's reader can fetch at once. It fetches each row of an undilated window whole."""
     scheme = config.option("shard_layout")
-    is_split = scheme is not None and scheme.name == l1.BLOCK
-    on_a_core = l1.shard(TILE_SIZE, channels, l1.BLOCK, "wormhole")[1] if is_split else round_up(channels)
-    return _PACKET_BYTES // (on_a_core * (4 if dtype is FLOAT32 else 2))
+    is_split = scheme is not None and scheme.name == BLOCK
+    on_a_core = shard(TILE_SIZE, channels, BLOCK, SMALLEST)[1] if is_split else round_up(channels)
+    return SMALLEST.packet_bytes // (on_a_core * (4 if dtype is FLOAT32 else 2))
 
 
 def averages_fit(channels: int, kernel: Sizes, compute_config: Symbol | None) -> bool:
@@ -73,7 +81,28 @@ def _require_image(x: Spec, batch: int, height: int, width: int, channels: int) 
     require(x.shape in shapes, f"needs an image of shape {list(shapes[0])}, flattened or not")
 
 
-@declares("ttnn.conv2d", prepares=("weight_tensor", "bias_tensor"))
+def _convolution_path(
+    *,
+    in_channels: int,
+    kernel_size: Sequence[int],
+    stride: Sequence[int] = (1, 1),
+    dilation: Sequence[int] = (1, 1),
+    **options: Any,
+) -> KernelPath:
+    return {
+        "as a product": max(*kernel_size, *stride) == 1,
+        "dilated": dilation[1] > 1,
+        "few channels": in_channels <= TILE_SIZE // 2,
+    }
+
+
+@declares(
+    "ttnn.conv2d",
+    prepares=("weight_tensor", "bias_tensor"),
+    compute_config="compute_config",
+    multiply_adds=lambda weight_tensor, **options: math.prod(weight_tensor.shape[1:]),
+    path=_convolution_path,
+)
 def conv2d(
     *,
     input_tensor: Spec,
@@ -112,7 +141,7 @@ def conv2d(
     is_matmul = (*kernel_size, *stride) == (1, 1, 1, 1) and not any(padding)
     fetched = kernel_size[1] if dilation[1] == 1 else 1
     fits = is_matmul or fetched <= widest_kernel(in_channels, input_tensor.dtype, config)
-    require(fits, f"does not compile where a row of its window has more than {_PACKET_BYTES} bytes")
+    require(fits, f"does not compile where a row of its window has more than {SMALLEST.packet_bytes} bytes")
     counts = window_counts(image, kernel_size, stride, padding, dilation, False)
     shape = (1, 1, batch_size * math.prod(counts), out_channels)
     layout = config.option("output_layout", TILE)
@@ -120,7 +149,27 @@ def conv2d(
     return Spec(shape, dtype or input_tensor.dtype, layout, Memory.DRAM if is_sliced else Memory.PICKED)
 
 
-@declares("ttnn.max_pool2d")
+def _pool_path(
+    x: Spec,
+    batch: int,
+    height: int,
+    width: int,
+    channels: int,
+    kernel: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    *args: Any,
+    **options: Any,
+) -> KernelPath:
+    return {
+        "window beyond a tile": math.prod(kernel) > TILE_SIZE,
+        "channels beyond the destination": tiles_of(channels) > FLOAT32_DESTINATION_TILES,
+        "padded channels": channels % TILE_SIZE,
+        "padded image": any(padding),
+    }
+
+
+@declares("ttnn.max_pool2d", path=_pool_path)
 def max_pool2d(
     x: Spec,
     batch_size: int,
@@ -146,7 +195,7 @@ def max_pool2d(
     return Spec(shape, BFLOAT16, output_layout, Memory.PICKED)
 
 
-@declares("ttnn.avg_pool2d")
+@declares("ttnn.avg_pool2d", path=_pool_path)
 def avg_pool2d(
     x: Spec,
     batch_size: int,

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+from tico.lowering.calls.attention import attention_multiply_adds, head_path
 from tico.lowering.calls.table import (
+    KernelPath,
     declares,
     destination_tiles,
     require,
@@ -61,7 +65,22 @@ def paged_update_cache(cache: Spec, new: Spec, *, update_idxs_tensor: Spec) -> S
     return cache.like()
 
 
-@declares("ttnn.transformer.scaled_dot_product_attention_decode")
+def _decode_path(q: Spec, k: Spec, v: Spec, *, program_config: Symbol | None = None, **options: Any) -> KernelPath:
+    chunk = program_config.option("k_chunk_size") if program_config else TILE_SIZE
+    return {
+        "several chunks": k.shape[2] > chunk,
+        "half a tile of heads": q.shape[2] <= TILE_SIZE // 2,
+        "two tiles of heads": q.shape[2] > TILE_SIZE,
+        **head_path(q),
+    }
+
+
+@declares(
+    "ttnn.transformer.scaled_dot_product_attention_decode",
+    compute_config="compute_kernel_config",
+    multiply_adds=attention_multiply_adds,
+    path=_decode_path,
+)
 def scaled_dot_product_attention_decode(
     q: Spec,
     k: Spec,

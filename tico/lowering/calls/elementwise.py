@@ -9,7 +9,13 @@ from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Any
 
-from tico.lowering.calls.table import declares, require, require_dtype, require_tiles
+from tico.lowering.calls.table import (
+    KernelPath,
+    declares,
+    require,
+    require_dtype,
+    require_tiles,
+)
 from tico.lowering.specs import FLOAT32, FLOATS, INT32, DataType, Memory, Spec, Symbol
 
 NUMBERS = (*FLOATS, INT32)
@@ -23,6 +29,7 @@ UNARY: dict[tuple[DataType, ...], str] = {
     """,
     NUMBERS: "abs clamp logical_not neg nez relu square",
 }
+UNARY_NAMES = frozenset(" ".join(UNARY.values()).split())
 
 # Functions of a tensor and a tensor or a number, which broadcast.
 BINARY: dict[tuple[DataType, ...], str] = {
@@ -67,8 +74,22 @@ def _require_scalars_fit(x: Spec, *operands: Any) -> None:
             require(-(2**31) <= scalar < 2**31, "takes no integer beyond 32 bits")
 
 
+def _elementwise_path(*operands: Any, **options: Any) -> KernelPath:
+    matrices = [(1, 1, *x.shape)[-2:] for x in operands if isinstance(x, Spec)]
+    height, width = map(max, zip(*matrices))
+    names = {(True, False): "a row", (False, True): "a column", (True, True): "one element"}
+    spread = (names.get((rows < height, columns < width)) for rows, columns in matrices)
+    return {f"operand {place} is {name}": name for place, name in enumerate(spread)}
+
+
+def _power_path(base: Spec, exponent: Spec | float) -> KernelPath:
+    if isinstance(exponent, Spec):
+        return _elementwise_path(base, exponent)
+    return {"whole exponent": exponent == int(exponent), "negative exponent": exponent < 0}
+
+
 def _declare_unary(name: str, dtypes: Sequence[DataType]) -> None:
-    @declares(f"ttnn.{name}", elementwise=True, out="output_tensor")
+    @declares(f"ttnn.{name}", elementwise=True, path=_elementwise_path, out="output_tensor")
     def unary(x: Spec, *parameters: float | None, **options: Any) -> Spec:
         require_dtype(dtypes, x)
         require(name != "softplus" or x.dtype is FLOAT32, "gives 0 below -5 in any format but float32")
@@ -77,7 +98,9 @@ def _declare_unary(name: str, dtypes: Sequence[DataType]) -> None:
 
 
 def _declare_binary(name: str, dtypes: Sequence[DataType]) -> None:
-    @declares(f"ttnn.{name}", elementwise=True, out="output_tensor")
+    path = _power_path if name == "pow" else _elementwise_path
+
+    @declares(f"ttnn.{name}", elementwise=True, path=path, out="output_tensor")
     def binary(
         a: Spec,
         b: Spec | float,
@@ -115,14 +138,14 @@ for _dtypes, _names in BINARY.items():
         _declare_binary(_name, _dtypes)
 
 
-@declares("ttnn.atan2", elementwise=True)
+@declares("ttnn.atan2", elementwise=True, path=_elementwise_path)
 def atan2(y: Spec, x: Spec) -> Spec:
     require_dtype(FLOATS, y, x)
     require((y.shape, y.dtype) == (x.shape, x.dtype), "needs operands of one shape and dtype")
     return broadcast(y, x)
 
 
-@declares("ttnn.where", elementwise=True, out="output_tensor")
+@declares("ttnn.where", elementwise=True, path=_elementwise_path, out="output_tensor")
 def where(condition: Spec, if_true: Spec | float, if_false: Spec | float) -> Spec:
     require_dtype(NUMBERS, condition, if_true, if_false)
     dtypes = {x.dtype for x in (condition, if_true, if_false) if isinstance(x, Spec)}
@@ -134,7 +157,12 @@ def where(condition: Spec, if_true: Spec | float, if_false: Spec | float) -> Spe
 
 
 # Padding would take part in the exponent that a block of neighbours shares.
-@declares("ttnn.typecast", elementwise=True, needs_fill=lambda x, dtype: {0: 0} if dtype.is_block_float else {})
+@declares(
+    "ttnn.typecast",
+    elementwise=True,
+    path=_elementwise_path,
+    needs_fill=lambda x, dtype: {0: 0} if dtype.is_block_float else {},
+)
 def typecast(x: Spec, dtype: DataType) -> Spec:
     """A float becomes an integer by truncation."""
     return broadcast(x).like(dtype=dtype)

@@ -6,11 +6,43 @@ import math
 from typing import Any
 
 from tico.lowering.calls.elementwise import require_activation
-from tico.lowering.calls.table import declares, require, require_dtype, require_tiles
+from tico.lowering.calls.table import (
+    KernelPath,
+    declares,
+    require,
+    require_dtype,
+    require_tiles,
+    tiles_of,
+)
 from tico.lowering.specs import DRAM, FLOATS, DataType, Memory, Spec, Symbol
 
+_NARROW = 8
+"""ttnn spreads a product over a line of cores once one side of its result is this many times the other."""
 
-@declares("ttnn.matmul")
+
+def _product_path(
+    a: Spec, b: Spec, *, transpose_a: bool = False, transpose_b: bool = False, **options: Any
+) -> KernelPath:
+    rows, inner = reversed(a.shape[-2:]) if transpose_a else a.shape[-2:]
+    height, width = math.prod(a.shape[:-2]) * tiles_of(rows), tiles_of(b.shape[-2 if transpose_b else -1])
+    is_batched = math.prod(b.shape[:-2]) > 1
+    is_narrow = not is_batched and (min(height, width) == 1 or max(height, width) > _NARROW * min(height, width))
+    return {
+        "a matrix for each item": is_batched,
+        "wide": is_narrow and width >= height,
+        "tall": is_narrow and width < height,
+        "partial sums": tiles_of(inner) > 2,
+    }
+
+
+def _inner_size(a: Spec, b: Spec, *, transpose_a: bool = False, **options: Any) -> int:
+    return a.shape[-2 if transpose_a else -1]
+
+
+_PRODUCT = {"compute_config": "compute_kernel_config", "multiply_adds": _inner_size, "path": _product_path}
+
+
+@declares("ttnn.matmul", **_PRODUCT)
 def matmul(
     a: Spec,
     b: Spec,
@@ -37,7 +69,7 @@ def matmul(
     return a.like(shape=(*a.shape[:-2], rows, columns), dtype=dtype or a.dtype, memory=memory)
 
 
-@declares("ttnn.linear")
+@declares("ttnn.linear", **_PRODUCT)
 def linear(a: Spec, b: Spec, *, bias: Spec | None = None, **options: Any) -> Spec:
     """`b` is [in, out], unlike PyTorch's weight. `bias` is [out] or [1, out]."""
     result = matmul(a, b, **options)

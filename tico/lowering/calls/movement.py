@@ -7,14 +7,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from tico.lowering.calls.table import (
+    KernelPath,
+    axes_path,
     axis_of,
     declares,
     require,
     require_dtype,
     require_interleaved,
-    require_rows,
     require_tiles,
     resized,
+    tiles_of,
 )
 from tico.lowering.specs import (
     BFLOAT16,
@@ -30,10 +32,18 @@ from tico.lowering.specs import (
     Symbol,
 )
 
-_PLAIN = (BFLOAT16, FLOAT32, INT32, UINT32)
+PLAIN_FORMATS = (BFLOAT16, FLOAT32, INT32, UINT32)
 
 
-@declares("ttnn.to_layout", view=lambda x, layout: x.layout is layout)
+def _to_layout_path(x: Spec, layout: Layout) -> KernelPath:
+    if x.layout is layout:
+        return None
+    return {"padded": x.like(layout=TILE).is_padded, "wide": tiles_of((1, 1, *x.shape)[-1]) > 32}
+
+
+@declares(
+    "ttnn.to_layout", view=lambda x, layout: x.layout is layout, exact=True, changes_layout=True, path=_to_layout_path
+)
 def to_layout(x: Spec, layout: Layout) -> Spec:
     dtype = BFLOAT16 if x.dtype.is_block_float and layout is ROW_MAJOR else x.dtype
     return x.like(layout=layout, dtype=dtype)
@@ -43,32 +53,32 @@ def _may_stay(x: Spec, memory: Memory | Symbol) -> bool:
     return x.memory in (memory, Memory.PICKED, Memory.SHARDED)
 
 
-@declares("ttnn.to_memory_config", view=_may_stay)
+@declares("ttnn.to_memory_config", view=_may_stay, exact=True, changes_layout=True)
 def to_memory_config(x: Spec, memory: Memory | Symbol) -> Spec:
     """Pass `memory` by position."""
     return x.like(memory=memory if isinstance(memory, Memory) else Memory.SHARDED)
 
 
-@declares("ttnn.clone")
+@declares("ttnn.clone", exact=True)
 def clone(x: Spec) -> Spec:
     require_interleaved(x)
     return x.like()
 
 
-@declares("ttnn.copy", writes=1)
+@declares("ttnn.copy", writes=1, exact=True)
 def copy(source: Spec, target: Spec) -> Spec:
     same = (source.shape, source.dtype, source.layout) == (target.shape, target.dtype, target.layout)
     require(same, "needs two tensors of one shape, dtype and layout")
     return target.like()
 
 
-@declares("ttnn.fill_implicit_tile_padding", view=lambda x, value: True, spoils_fill=True)
+@declares("ttnn.fill_implicit_tile_padding", view=lambda x, value: True, spoils_fill=True, exact=True)
 def fill_implicit_tile_padding(x: Spec, value: float) -> Spec:
     """Use `Calls.with_fill`, which leaves the call out where it can."""
     require_tiles(x)
     require_interleaved(x)
     require(x.dtype is not FLOAT32, "is reported to be wrong for float32")
-    require_dtype(_PLAIN, x)
+    require_dtype(PLAIN_FORMATS, x)
     return x.like(fill=value)
 
 
@@ -79,7 +89,13 @@ def _keeps_pages(x: Spec, shape: Sequence[int]) -> bool:
     return old_width == width and (x.layout is ROW_MAJOR or old_height == height or whole_tiles)
 
 
-@declares("ttnn.reshape", view=_keeps_pages)
+def _reshape_path(x: Spec, shape: Sequence[int]) -> KernelPath:
+    if _keeps_pages(x, shape):
+        return None
+    return {"unaligned rows": x.layout is ROW_MAJOR and any(size % 8 for size in (*x.shape[-1:], *shape[-1:]))}
+
+
+@declares("ttnn.reshape", view=_keeps_pages, exact=True, path=_reshape_path)
 def reshape(x: Spec, shape: Sequence[int]) -> Spec:
     same_count = math.prod(shape) == math.prod(x.shape) and min(shape, default=0) >= 0
     require(same_count, f"cannot turn {list(x.shape)} into {list(shape)}")
@@ -91,14 +107,32 @@ def _moves_only_ones(x: Spec, dims: Sequence[int]) -> bool:
     return order == sorted(order) and _keeps_pages(x, [x.shape[dim] for dim in dims])
 
 
-@declares("ttnn.permute", view=_moves_only_ones)
+def _permute_path(x: Spec, dims: Sequence[int]) -> KernelPath:
+    if _moves_only_ones(x, dims):
+        return None
+    height, width = (x.rank - dim % x.rank for dim in dims[-2:])
+    is_transpose = (height, width) == (1, 2)
+    return {
+        "transpose": is_transpose,
+        "width moves": width != 1 and not is_transpose,
+        "height moves": width == 1 and height != 2,
+        "rank above 4": x.rank > 4,
+    }
+
+
+@declares("ttnn.permute", view=_moves_only_ones, exact=True, path=_permute_path)
 def permute(x: Spec, dims: Sequence[int]) -> Spec:
     axes = [axis_of(x, dim) for dim in dims]
     require(sorted(axes) == list(range(x.rank)), "needs each dimension once")
     return x.like(shape=[x.shape[axis] for axis in axes])
 
 
-@declares("ttnn.concat", view=lambda tensors, dim: len(tensors) == 1)
+def _concat_path(tensors: Sequence[Spec], dim: int) -> KernelPath:
+    axes = axes_path(tensors[0], [dim])
+    return {**axes, "unaligned": not axes["along batch"] and any(x.shape[dim] % TILE_SIZE for x in tensors)}
+
+
+@declares("ttnn.concat", view=lambda tensors, dim: len(tensors) == 1, exact=True, path=_concat_path)
 def concat(tensors: Sequence[Spec], dim: int) -> Spec:
     first = tensors[0]
     axis = axis_of(first, dim)
@@ -132,7 +166,7 @@ def pad(x: Spec, padding: Sequence[Sequence[int]], value: float) -> Spec:
     require(not any(map(any, padding[:-4])), "pads only the last 4 dimensions")
     in_front = any(before for before, _ in padding)
     require(x.layout is ROW_MAJOR or not in_front, "pads in front only in row-major layout")
-    require_dtype(_PLAIN, x)
+    require_dtype(PLAIN_FORMATS, x)
     require(x.dtype.is_float or 0 <= value <= 2**24, "passes an integer value through a float and then as unsigned")
     is_packed = x.dtype is FLOAT32 and x.layout is ROW_MAJOR
     require(value == 0 or not is_packed, "writes the value of a row-major float32 as two bfloat16 halves")
@@ -159,48 +193,25 @@ def expand(x: Spec, shape: Sequence[int]) -> Spec:
     return x.like(shape=shape)
 
 
-declares("ttnn.slice", view=_keeps_shape(slice_))(slice_)
-declares("ttnn.pad", view=_stays_in_its_tiles, spoils_fill=True)(pad)
-declares("ttnn.repeat", view=_keeps_shape(repeat))(repeat)
-declares("ttnn.expand", view=_keeps_shape(expand))(expand)
+def _slice_path(x: Spec, starts: Sequence[int], ends: Sequence[int], steps: Sequence[int] | None = None) -> KernelPath:
+    inner = starts[-2:] if x.layout is TILE else starts[-1:]
+    return {"strided": max(steps or [1]) > 1, "unaligned": any(start % TILE_SIZE for start in inner)}
 
 
-@declares("ttnn.embedding")
-def embedding(indices: Spec, table: Spec, *, layout: Layout = ROW_MAJOR) -> Spec:
-    """Rows of `table`. ttnn does not check the indices: give their Upload `bounds`."""
-    require(indices.dtype is UINT32 and indices.rank in (1, 2), "needs uint32 indices of rank 1 or 2")
-    require(table.dtype is BFLOAT16 and table.rank == 2, "needs a bfloat16 table of rank 2")
-    require_rows(table)
-    require_rows(indices)
-    return indices.like(shape=(*indices.shape, table.shape[1]), dtype=BFLOAT16, layout=layout)
+def _pad_path(x: Spec, padding: Sequence[Sequence[int]], value: float) -> KernelPath:
+    return {"in front": any(before for before, _ in padding), "along width": any(padding[-1]), "not zero": value}
 
 
-def _require_index(x: Spec, dim: int, index: Spec) -> None:
-    axis = axis_of(x, dim)
-    require(index.rank == x.rank, "needs an index of the tensor's rank")
-    fits = resized(index.shape, axis, 0) == resized(x.shape, axis, 0)
-    require(fits, "needs an index that differs from the tensor only in `dim`")
-    require_interleaved(x, index)
+def _repeat_path(x: Spec, repeats: Sequence[int]) -> KernelPath:
+    axes = axes_path(x, [axis for axis, count in enumerate(repeats) if count > 1])
+    return {"along width": axes["along width"], "along height": axes["along height"] and x.layout is TILE}
 
 
-@declares("ttnn.gather", spoils_fill=True)
-def gather(x: Spec, dim: int, index: Spec) -> Spec:
-    """As torch.gather."""
-    _require_index(x, dim, index)
-    require(x.rank > 1, "needs rank 2 or more")
-    require_tiles(x, index)
-    require_dtype(_PLAIN, x)
-    require(index.dtype is UINT32, "needs a uint32 index")
-    return x.like(shape=index.shape)
+def _expand_path(x: Spec, shape: Sequence[int]) -> KernelPath:
+    return _repeat_path(x, [new // old for new, old in zip(shape, x.shape)])
 
 
-@declares("ttnn.scatter_add")
-def scatter_add(x: Spec, dim: int, index: Spec, source: Spec) -> Spec:
-    """As torch.scatter_add."""
-    _require_index(x, dim, index)
-    require_dtype((BFLOAT16, FLOAT32, INT32), x)
-    require_dtype((INT32, UINT32), index)
-    require(source.shape == index.shape, "needs a source of the index's shape")
-    require(source.dtype is x.dtype, "needs a source of the tensor's dtype")
-    require(x.dtype is BFLOAT16 or x.layout is not TILE, "takes 32-bit tensors only row-major")
-    return x.like()
+declares("ttnn.slice", view=_keeps_shape(slice_), exact=True, picks_from=0, path=_slice_path)(slice_)
+declares("ttnn.pad", view=_stays_in_its_tiles, spoils_fill=True, exact=True, path=_pad_path)(pad)
+declares("ttnn.repeat", view=_keeps_shape(repeat), exact=True, path=_repeat_path)(repeat)
+declares("ttnn.expand", view=_keeps_shape(expand), exact=True, path=_expand_path)(expand)

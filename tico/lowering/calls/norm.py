@@ -3,9 +3,19 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
-from tico.lowering.calls.table import axis_of, declares, require, require_dtype, require_tiles
-from tico.lowering.specs import BFLOAT8_B, BFLOAT16, FLOAT32, Spec, Symbol
+from tico.lowering.calls.table import (
+    KernelPath,
+    axes_path,
+    axis_of,
+    declares,
+    require,
+    require_dtype,
+    require_tiles,
+    tiles_of,
+)
+from tico.lowering.specs import BFLOAT8_B, BFLOAT16, FLOAT32, TILE_SIZE, Spec, Symbol
 
 
 def _require_narrow(*operands: Spec | None) -> None:
@@ -14,8 +24,14 @@ def _require_narrow(*operands: Spec | None) -> None:
     require_dtype((BFLOAT16, BFLOAT8_B), *operands)
 
 
-@declares("ttnn.layer_norm")
-@declares("ttnn.rms_norm")
+def _norm_path(x: Spec, **options: Any) -> KernelPath:
+    """ttnn goes over a row in several passes once its buffers outgrow L1, which no row of 64 tiles makes them do."""
+    tiles = tiles_of(x.shape[-1])
+    return {"padded row": x.shape[-1] % TILE_SIZE, "long row": 64 < tiles <= 256, "row beyond L1": tiles > 256}
+
+
+@declares("ttnn.layer_norm", compute_config="compute_kernel_config", path=_norm_path)
+@declares("ttnn.rms_norm", compute_config="compute_kernel_config", path=_norm_path)
 def norm(
     x: Spec,
     *,
@@ -38,7 +54,11 @@ def norm(
     return x.like()
 
 
-@declares("ttnn.softmax", spoils_fill=True)
+def _softmax_path(x: Spec, dim: int = -1, **options: Any) -> KernelPath:
+    return {**axes_path(x, [dim]), **(_norm_path(x) or {})}
+
+
+@declares("ttnn.softmax", spoils_fill=True, compute_config="compute_kernel_config", path=_softmax_path)
 def softmax(
     x: Spec,
     dim: int = -1,

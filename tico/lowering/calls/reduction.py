@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from tico.lowering.calls.table import (
+    KernelPath,
+    axes_path,
     axis_of,
     declares,
     require,
@@ -12,8 +15,19 @@ from tico.lowering.calls.table import (
     require_interleaved,
     require_rows,
     require_tiles,
+    tiles_of,
 )
-from tico.lowering.specs import BFLOAT16, FLOAT32, INT32, UINT16, UINT32, DataType, Spec, Symbol, round_up
+from tico.lowering.specs import (
+    BFLOAT16,
+    FLOAT32,
+    INT32,
+    UINT16,
+    UINT32,
+    DataType,
+    Spec,
+    Symbol,
+    round_up,
+)
 
 Dims = int | Sequence[int]
 
@@ -36,14 +50,22 @@ def _reduced(x: Spec, dim: Dims, keepdim: bool, dtypes: Sequence[DataType]) -> S
     return x.like(shape=_reduced_shape(x, dim, keepdim))
 
 
-@declares("ttnn.sum", view=_has_nothing_to_reduce, spoils_fill=True)
-@declares("ttnn.max", view=_has_nothing_to_reduce, spoils_fill=True)
-@declares("ttnn.min", view=_has_nothing_to_reduce, spoils_fill=True)
+def _reduction_path(x: Spec, dim: int | Sequence[int], *args: Any, **options: Any) -> KernelPath:
+    dims = [each for each in ([dim] if isinstance(dim, int) else dim) if x.shape[each] > 1]
+    return axes_path(x, dims) if dims else None
+
+
+_REDUCTION = {"view": _has_nothing_to_reduce, "spoils_fill": True, "path": _reduction_path}
+
+
+@declares("ttnn.sum", **_REDUCTION)
+@declares("ttnn.max", **_REDUCTION)
+@declares("ttnn.min", **_REDUCTION)
 def reduce(x: Spec, dim: Dims, keepdim: bool = False, *, compute_kernel_config: Symbol | None = None) -> Spec:
     return _reduced(x, dim, keepdim, (BFLOAT16, FLOAT32, INT32))
 
 
-@declares("ttnn.mean", view=_has_nothing_to_reduce, spoils_fill=True)
+@declares("ttnn.mean", **_REDUCTION)
 def mean(x: Spec, dim: Dims, keepdim: bool = False, *, compute_kernel_config: Symbol | None = None) -> Spec:
     return _reduced(x, dim, keepdim, (BFLOAT16, FLOAT32))
 
@@ -58,7 +80,7 @@ def argmax(x: Spec, dim: int, keepdim: bool = False) -> Spec:
     return x.like(shape=_reduced_shape(x, dim, keepdim), dtype=UINT32)
 
 
-@declares("ttnn.cumsum")
+@declares("ttnn.cumsum", path=lambda x, dim: axes_path(x, [dim]))
 def cumsum(x: Spec, dim: int) -> Spec:
     require_tiles(x)
     require_dtype((BFLOAT16, FLOAT32, INT32), x)
@@ -68,7 +90,11 @@ def cumsum(x: Spec, dim: int) -> Spec:
     return x.like()
 
 
-@declares("ttnn.sort", spoils_fill=True)
+def _sort_path(x: Spec, dim: int = -1, **options: Any) -> KernelPath:
+    return {"row over several cores": tiles_of(x.shape[dim]) > 64}
+
+
+@declares("ttnn.sort", spoils_fill=True, path=_sort_path)
 def sort(x: Spec, dim: int = -1, descending: bool = False, stable: bool = False) -> tuple[Spec, ...]:
     """Values and their indices. Equal values keep their order only with `stable`."""
     require_tiles(x)

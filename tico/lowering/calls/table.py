@@ -7,10 +7,15 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from tico.lowering.program import Call, DeviceTensor, map_tensors
-from tico.lowering.specs import ROW_MAJOR, TILE, DataType, Memory, Spec, Symbol
+from tico.lowering.specs import ROW_MAJOR, TILE, TILE_SIZE, DataType, Memory, Spec, Symbol, round_up
 
 Infer = Callable[..., "Spec | tuple[Spec, ...]"]
 InferT = TypeVar("InferT", bound=Infer)
+KernelPath = dict[str, Any] | None
+"""Each branch that ttnn may take for a call's sizes, with whether it does. None if the call launches no kernel."""
+
+
+FLOAT32_DESTINATION_TILES = 4
 
 
 class Refused(Exception):
@@ -39,6 +44,13 @@ class Function:
     needs_fill: Callable[..., dict[int | str, float]] | None = None
     spoils_fill: bool = False
     prepares: tuple[str, ...] = ()
+    compute_config: str | None = None
+    multiply_adds: Callable[..., int] | None = None
+    picks_from: int | None = None
+    exact: bool = False
+    changes_layout: bool = False
+    collective: bool = False
+    path: Callable[..., KernelPath] = lambda *args, **kwargs: {}
 
     def own_arguments(self, kwargs: dict[str, Any]) -> dict[str, Any]:
         """`kwargs` without the two that only say where the result goes."""
@@ -94,6 +106,15 @@ def declares(name: str, **traits: Any) -> Callable[[InferT], InferT]:
         spoils_fill: the call may overwrite the padding of its operands.
         prepares: keywords of host weights that ttnn prepares on first use, and hands back when
             asked with `return_weights_and_bias`. The executor asks, and keeps them.
+        compute_config: the keyword of a compute config that every call must have, since ttnn's
+            default loses accuracy.
+        multiply_adds: given the same arguments, how many the matrix engine does for each element
+            of the result.
+        picks_from: the position of an operand of which no more is read than the result holds.
+        exact: it only moves elements, so each keeps its bits.
+        changes_layout: it does nothing but give a tensor another layout or memory.
+        collective: the chips of a mesh exchange data in it.
+        path: given the same arguments, the `KernelPath`, by which the ledger sorts calls into kinds.
     """
 
     def register(infer: InferT) -> InferT:
@@ -146,7 +167,8 @@ def require_interleaved(*operands: Spec) -> None:
 
 def destination_tiles(compute_config: Symbol | None) -> int:
     """How many tiles a kernel's destination register holds. Float32 accumulation halves it."""
-    return 4 if compute_config and compute_config.option("fp32_dest_acc_en") else 8
+    is_wide = compute_config and compute_config.option("fp32_dest_acc_en")
+    return FLOAT32_DESTINATION_TILES if is_wide else 2 * FLOAT32_DESTINATION_TILES
 
 
 def axis_of(x: Spec, dim: int) -> int:
@@ -158,3 +180,13 @@ def resized(shape: Sequence[int], axis: int, size: int) -> tuple[int, ...]:
     sizes = list(shape)
     sizes[axis] = size
     return tuple(sizes)
+
+
+def tiles_of(size: int) -> int:
+    return round_up(size) // TILE_SIZE
+
+
+def axes_path(x: Spec, dims: Sequence[int]) -> dict[str, bool]:
+    """Tiles hold the last two axes, so each of those has kernels of its own."""
+    back = {x.rank - dim % x.rank for dim in dims}
+    return {"along width": 1 in back, "along height": 2 in back, "along batch": bool(back - {1, 2})}

@@ -1,6 +1,7 @@
 """Graph rewrites that turn several operators into what ttnn runs in one launch.
 
-`PATTERNS` give ordinary operators, which any device can run. Later stages also give those of `tico.lowering.fused`.
+`PATTERNS` give ordinary operators, which any device can run. Later stages also give fused operators, each
+declared beside its pattern.
 Each stage runs until nothing matches, and the next builds on what it found.
 """
 

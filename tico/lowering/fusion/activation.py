@@ -2,9 +2,33 @@
 
 from __future__ import annotations
 
-from tico.ir import Builder, Node, Value, ops
-from tico.lowering.fused import ACTIVATED, ACTIVATIONS
+from typing import Any
+
+from tico.ir import Builder, Node, Op, Type, Value, ops
 from tico.rewrites.fuse_activations import fuses
+
+
+def _activated(op: Op) -> Op:
+    def infer(*operands: Value, activation: str, **attrs: Any) -> Type | list[Type]:
+        return op.infer(*operands, **attrs)
+
+    return Op(f"ACTIVATED_{op.name}", infer)
+
+
+ACTIVATED = {op: _activated(op) for op in (ops.FULLY_CONNECTED, ops.CONV_2D, ops.DEPTHWISE_CONV_2D)}
+"""Each with an `activation` out of ACTIVATIONS, which has more than Circle's."""
+
+ACTIVATIONS: dict[str, tuple[Op, dict[str, Any]]] = {
+    "RELU": (ops.RELU, {}),
+    "RELU6": (ops.RELU6, {}),
+    "GELU": (ops.GELU, {"approximate": False}),
+    "GELU_TANH": (ops.GELU, {"approximate": True}),
+    "SILU": (ops.SILU, {}),
+    "SIGMOID": (ops.LOGISTIC, {}),
+    "TANH": (ops.TANH, {}),
+    "HARDSIGMOID": (ops.HARD_SIGMOID, {}),
+}
+"""What a matmul or a convolution can apply to its result, by the name in `ttnn.UnaryOpType`."""
 
 
 @fuses(*(op for op, _ in ACTIVATIONS.values()))

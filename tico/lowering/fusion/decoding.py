@@ -7,13 +7,26 @@ from functools import partial
 
 import numpy as np
 
-from tico.ir import Builder, Graph, Node, Value, ops
+from tico.ir import Builder, Graph, Node, Type, Value, ops
+from tico.ir.ops.declare import fused
 from tico.ir.rewrite import Rewrite, replace
-from tico.lowering.fused import CACHED_ATTENTION, ROTARY, SPLIT_HEADS
+from tico.lowering.fusion.qkv import SPLIT_HEADS
+from tico.lowering.fusion.rotary import ROTARY
 from tico.lowering.specs import TILE_SIZE
 from tico.rewrites.match import before_reshapes
 
 _LARGEST_HEAD = 256
+
+
+@fused(indices=lambda node: (node.inputs[3], node.inputs[1].static_shape[2:3]))
+def CACHED_ATTENTION(
+    x: Value, keys: Value, values: Value, position: Value, *tables: Value, heads: int, scale: float
+) -> list[Type]:
+    """For one token's Q, K and V side by side: its attention [1, 1, H, D], and the two states with K and V written in.
+
+    `tables` are ROTARY's, for Q and K. Nothing else reads the states' old values.
+    """
+    return [Type((1, 1, heads, keys.shape[3]), x.dtype), keys.type, values.type]
 
 
 def fuse_decoding(graph: Graph) -> Rewrite:

@@ -2,12 +2,26 @@
 
 from __future__ import annotations
 
-from tico.ir import Builder, Node, Value, ops, rewrites
-from tico.lowering.fused import HEADS, MERGE_HEADS, ROTARY
+from tico.ir import Builder, Node, Type, Value, ops, rewrites
+from tico.ir.ops.declare import fused
+from tico.lowering.fusion.rotary import ROTARY
 from tico.lowering.fusion.views import REARRANGEMENTS, heads_side_by_side, view_of
 
 # What models do to heads between the projection and the attention.
 _ON_THE_WAY = (ROTARY, ops.RMS_NORM, ops.LAYER_NORM, ops.CONCATENATION, ops.DYNAMIC_UPDATE_SLICE, ops.PAD)
+
+
+@fused()
+def HEADS(x: Value, *, start: int, shape: tuple[int, ...]) -> Type:
+    """H * D columns of `x`, which has B * S rows, from `start` on, as `shape`, which is [B, H, S, D]."""
+    return Type(shape, x.dtype)
+
+
+@fused()
+def MERGE_HEADS(x: Value) -> Type:
+    """From [B, H, S, D] to [B, S, H * D]."""
+    batch, heads, length, size = x.shape
+    return Type((batch, length, heads * size), x.dtype)
 
 
 @rewrites(*REARRANGEMENTS)

@@ -2,10 +2,18 @@
 
 from __future__ import annotations
 
-from tico.ir import Builder, Node, Rewriter, Value, ops, rewrites
+from tico.ir import Builder, Node, Rewriter, Type, Value, ops, rewrites
+from tico.ir.ops.declare import fused
 from tico.ir.rewrite import replace
-from tico.lowering.fused import HEADS, SPLIT_HEADS
-from tico.lowering.fusion.heads import project, projection_of
+from tico.lowering.fusion.heads import HEADS, project, projection_of
+
+
+@fused()
+def SPLIT_HEADS(x: Value, *, heads: int, key_heads: int) -> list[Type]:
+    """From [B, S, (H + 2G) * D], which is Q, K and V side by side, to [B, H, S, D] and twice [B, G, S, D]."""
+    batch, length, width = x.shape
+    size = width // (heads + 2 * key_heads)
+    return [Type((batch, count, length, size), x.dtype) for count in (heads, key_heads, key_heads)]
 
 
 @rewrites(HEADS)

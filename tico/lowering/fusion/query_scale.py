@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from tico.ir import Builder, Node, Value, ops, rewrites
-from tico.lowering.fused import HEADS, ROTARY
-from tico.lowering.fusion.heads import project, projection_of
+from tico.lowering.fusion.heads import HEADS, project, projection_of
+from tico.lowering.fusion.rotary import ROTARY
 
 
 @rewrites(ops.ATTENTION)

@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
-from tico.ir import Builder, Node, Value, ops, rewrites
-from tico.lowering.fused import RESIDUAL_NORM
+from tico.ir import Builder, Node, Op, Type, Value, ops, rewrites
+from tico.ir.ops.declare import fused
 from tico.rewrites.match import plain
+
+
+@fused()
+def RESIDUAL_NORM(x: Value, residual: Value, *vectors: Value, norm: Op, epsilon: float) -> Type:
+    """LAYER_NORM or RMS_NORM of `x + residual`."""
+    return x.type
 
 
 @rewrites(ops.LAYER_NORM, ops.RMS_NORM)

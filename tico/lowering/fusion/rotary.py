@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
-from tico.ir import Builder, Node, Value, ops, rewrites
-from tico.lowering.fused import ROTARY
+from tico.ir import Builder, Node, Type, Value, ops, rewrites
+from tico.ir.ops.declare import fused
 from tico.rewrites.match import either_order, plain
+
+
+@fused()
+def ROTARY(x: Value, cos: Value, sin: Value) -> Type:
+    """`x * cos + rotate_half(x) * sin`, for x [B, H, S, D] and tables that broadcast to it."""
+    return x.type
 
 
 @rewrites(ops.ADD)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tico.ir import Builder, Node, Value, ops, rewrites
-from tico.lowering.fused import ACTIVATIONS
+from tico.lowering.fusion.activation import ACTIVATIONS
 from tico.lowering.fusion.views import runs_of, view_of
 from tico.lowering.layouts import is_mostly_padding
 from tico.rewrites.match import before_reshapes

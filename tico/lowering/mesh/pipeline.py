@@ -5,21 +5,20 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tico.errors import DeviceError
 from tico.ir import Data, Graph, rewrite
+from tico.lowering.listing import format_program
 from tico.lowering.mesh.data_parallel import Batch, split_batch
 from tico.lowering.mesh.tensor_parallel import split_weights
 from tico.lowering.pipeline import lower
 from tico.lowering.program import HostTensor, Program, Weight
+from tico.lowering.settings import Settings
 from tico.lowering.shards import Shards
 from tico.rewrites.constants.folding import fold_lazily
 from tico.rewrites.patterns.fixed_gather import drop_gather_in_order
 from tico.rewrites.patterns.linear import matmul_to_linear
-
-if TYPE_CHECKING:
-    from tico.runtime.backend import Options
 
 
 @dataclass
@@ -30,13 +29,13 @@ class MeshProgram:
     """Those of the Program's weights that differ from chip to chip. Their recipes give Shards."""
 
 
-def lower_for_mesh(graph: Graph, options: Options, state: Mapping[str, Data] | None = None) -> MeshProgram:
-    chips = options.chips
+def lower_for_mesh(graph: Graph, settings: Settings, state: Mapping[str, Data] | None = None) -> MeshProgram:
+    chips = settings.chips
     rewrite(graph, [fold_lazily, matmul_to_linear, drop_gather_in_order])
-    if options.parallel == "data":
+    if settings.parallel == "data":
         local, batch = split_batch(graph, chips)
-        return MeshProgram(lower(local, options, state), batch)
-    return _merged([lower(split_weights(graph, chip, chips), options, state) for chip in range(chips)])
+        return MeshProgram(lower(local, settings, state), batch)
+    return _merged([lower(split_weights(graph, chip, chips), settings, state) for chip in range(chips)])
 
 
 def _merged(programs: list[Program]) -> MeshProgram:
@@ -58,7 +57,9 @@ def _merged(programs: list[Program]) -> MeshProgram:
 
 def _all_but_weights(program: Program) -> Hashable:
     on_host = (x for step in program.steps for x in step.operands if isinstance(x, HostTensor) and x.constant)
-    return str(program), tuple(x.value.data.key for x in on_host if x.value is not None and x.value.data is not None)
+    return format_program(program), tuple(
+        x.value.data.key for x in on_host if x.value is not None and x.value.data is not None
+    )
 
 
 def _made(recipes: list[Any]) -> Any:

@@ -9,9 +9,9 @@ from __future__ import annotations
 from tico.errors import DeviceError
 from tico.ir import Graph, Node, Value, ops
 from tico.ir.rewrite import replace
-from tico.lowering.fused import ALL_REDUCE
 from tico.lowering.mesh.axes import Split
 from tico.lowering.mesh.share import CannotSplit, Share
+from tico.lowering.rules.collective import ALL_REDUCE
 
 
 def split_weights(whole: Graph, chip: int, chips: int) -> Graph:

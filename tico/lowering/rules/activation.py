@@ -6,7 +6,7 @@ from typing import Any
 
 from tico.ir import Builder, Value, ops
 from tico.lowering.calls import require
-from tico.lowering.fused import ACTIVATED, ACTIVATIONS
+from tico.lowering.fusion.activation import ACTIVATED, ACTIVATIONS
 from tico.lowering.lowerer import Lowerer
 from tico.lowering.specs import Symbol, unary
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 
 from tico.ir import Builder, DType, Value, ops
-from tico.lowering import l1
 from tico.lowering.calls import require, shared_operand
 from tico.lowering.calls.attention import HIDDEN
-from tico.lowering.fused import HEADS, MERGE_HEADS, ROTARY, SPLIT_HEADS
+from tico.lowering.fusion.heads import HEADS, MERGE_HEADS
+from tico.lowering.fusion.qkv import SPLIT_HEADS
+from tico.lowering.fusion.rotary import ROTARY
 from tico.lowering.lowerer import Lowerer
 from tico.lowering.program import Call, DeviceTensor, Tensor
 from tico.lowering.registry import composes, lowers
@@ -47,7 +48,7 @@ def attention(
         attention_sink=sink,
         is_causal=causal,
         scale=scale,
-        program_config=_chunks(q.static_shape, keys, math.prod(l1.GRIDS[tt.arch])),
+        program_config=_chunks(q.static_shape, keys, math.prod(tt.target.planning_grid)),
         compute_kernel_config=tt.formats.compute,
     )
 

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
-from tico.ir import Value
-from tico.lowering.fused import ALL_REDUCE
+from tico.ir import Type, Value
+from tico.ir.ops.declare import fused
 from tico.lowering.lowerer import Lowerer
 from tico.lowering.program import DeviceTensor
 from tico.lowering.registry import lowers
 from tico.lowering.specs import TILE
+
+
+@fused()
+def ALL_REDUCE(x: Value) -> Type:
+    """The sum of `x` over the chips of a mesh."""
+    return x.type
 
 
 @lowers(ALL_REDUCE, layout=TILE)

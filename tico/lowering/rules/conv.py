@@ -12,12 +12,13 @@ from tico.ir import Builder, Value, ops
 from tico.lowering import l1
 from tico.lowering.calls import require
 from tico.lowering.calls.conv import widest_kernel
-from tico.lowering.fused import ACTIVATED
+from tico.lowering.fusion.activation import ACTIVATED
 from tico.lowering.lowerer import Lowerer, Sizes
 from tico.lowering.program import DeviceTensor
 from tico.lowering.registry import composes, lowers
 from tico.lowering.rules.activation import activate, fused_activation
 from tico.lowering.rules.windows import Padding, image_for, pad_image, pick_rows, taps, unrolled, window_of
+from tico.lowering.sharding import BLOCK, HEIGHT
 from tico.lowering.specs import DEVICE, ROW_MAJOR, TILE_SIZE, Memory, Spec, Symbol, unary
 
 DEPTHWISE = (ops.DEPTHWISE_CONV_2D, ACTIVATED[ops.DEPTHWISE_CONV_2D])
@@ -131,7 +132,7 @@ def _plan_in_l1(window: l1.Window) -> tuple[int, dict[str, Any]] | None:
 
 
 def _fits_in_slices(window: l1.Window) -> bool:
-    return min(window.buffer_bytes(scheme, TILE_SIZE) for scheme in (l1.HEIGHT, l1.BLOCK)) <= 4 * l1.BUDGET
+    return min(window.buffer_bytes(scheme, TILE_SIZE) for scheme in (HEIGHT, BLOCK)) <= 4 * l1.BUDGET
 
 
 def _is_patches(window: l1.Window) -> bool:

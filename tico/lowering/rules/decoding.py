@@ -7,7 +7,9 @@ import math
 from tico.ir import Builder, DType, Value, ops
 from tico.lowering.calls import require
 from tico.lowering.calls.decoding import heads_fit, on_one_core
-from tico.lowering.fused import CACHED_ATTENTION, ROTARY, SPLIT_HEADS
+from tico.lowering.fusion.decoding import CACHED_ATTENTION
+from tico.lowering.fusion.qkv import SPLIT_HEADS
+from tico.lowering.fusion.rotary import ROTARY
 from tico.lowering.lowerer import Lowerer
 from tico.lowering.program import DeviceTensor
 from tico.lowering.registry import composes, lowers

@@ -8,6 +8,7 @@ from typing import Any
 from tico.ir import Builder, DType, Value, ops
 from tico.ir.data import literal
 from tico.lowering.calls import require
+from tico.lowering.calls.elementwise import UNARY_NAMES
 from tico.lowering.lowerer import Lowerer
 from tico.lowering.program import DeviceTensor
 from tico.lowering.registry import composes, lowers
@@ -15,33 +16,9 @@ from tico.lowering.rules.axes import MOST_AXES, merged, runs
 from tico.lowering.rules.integers import narrowed, require_int32
 from tico.lowering.specs import BFLOAT16, FLOAT32, LARGEST_BFLOAT16, TILE, Spec, Symbol, unary
 
-UNARY = {
-    ops.ABS: "abs",
-    ops.NEG: "neg",
-    ops.SIGN: "sign",
-    ops.SQUARE: "square",
-    ops.EXP: "exp",
-    ops.EXPM1: "expm1",
-    ops.LOG: "log",
-    ops.LOG1P: "log1p",
-    ops.SQRT: "sqrt",
-    ops.RSQRT: "rsqrt",
-    ops.TANH: "tanh",
-    ops.LOGISTIC: "sigmoid",
-    ops.FLOOR: "floor",
-    ops.CEIL: "ceil",
-    ops.ROUND: "round",
-    ops.TRUNC: "trunc",
-    ops.RELU: "relu",
-    ops.RELU6: "relu6",
-    ops.RELU_N1_TO_1: "hardtanh",
-    ops.ELU: "elu",
-    ops.SILU: "silu",
-    ops.HARD_SWISH: "hardswish",
-    ops.HARD_SIGMOID: "hardsigmoid",
-    ops.ERF: "erf",
-    ops.LOGICAL_NOT: "logical_not",
-}
+_WITH_OWN_RULES = (ops.SIN, ops.COS, ops.SOFTPLUS)
+UNARY = {op: name for op, name in ops.TORCH_NAMES.items() if name in UNARY_NAMES and op not in _WITH_OWN_RULES}
+"""The operators of one tensor for which ttnn has a function of the same name as torch's."""
 
 # The function, and the one that gives the same with the operands swapped.
 BINARY = {

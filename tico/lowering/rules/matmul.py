@@ -6,7 +6,7 @@ import math
 
 from tico.ir import Builder, Value, ops
 from tico.lowering.calls import require
-from tico.lowering.fused import ACTIVATED
+from tico.lowering.fusion.activation import ACTIVATED
 from tico.lowering.lowerer import Lowerer
 from tico.lowering.program import DeviceTensor
 from tico.lowering.registry import composes, lowers

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tico.ir import Builder, Op, Value, ops
-from tico.lowering.fused import RESIDUAL_NORM
+from tico.lowering.fusion.residual import RESIDUAL_NORM
 from tico.lowering.lowerer import Lowerer
 from tico.lowering.program import DeviceTensor
 from tico.lowering.registry import composes, lowers

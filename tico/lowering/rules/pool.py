@@ -15,6 +15,7 @@ from tico.lowering.lowerer import Lowerer, Sizes
 from tico.lowering.program import DeviceTensor
 from tico.lowering.registry import lowers
 from tico.lowering.rules.windows import Padding, image_for, pad_image, window_of
+from tico.lowering.sharding import BLOCK, HEIGHT
 from tico.lowering.specs import BFLOAT16, ROW_MAJOR, TILE
 
 _POOL_BUFFERS = 150_000
@@ -92,7 +93,7 @@ def _pool(tt: Lowerer, function: str, x: Value, window: l1.Window, *args: Any, *
     ceil_mode = any(after > before for before, after in window.padding)
     is_same = all(after >= before for before, after in window.padding)
     require(is_same and window_counts(*geometry, ceil_mode) == list(window.result[1:3]), "ttnn's pools pad evenly")
-    schemes = (l1.HEIGHT, l1.BLOCK)
+    schemes = (HEIGHT, BLOCK)
     fits = all(window.fits(scheme, _POOL_BUFFERS) for scheme in schemes)
     need = max(map(window.tensor_bytes, schemes)) + _POOL_BUFFERS if fits else None
     image = image_for(tt, x, window, need)

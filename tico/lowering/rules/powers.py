@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from tico.ir import Builder, DType, Value, ops
+from tico.ir import Builder, DType, Type, Value, ops
+from tico.ir.ops.declare import fused
 from tico.lowering.calls import require
-from tico.lowering.fused import POSITIVE_POWER
 from tico.lowering.lowerer import Lowerer
 from tico.lowering.program import DeviceTensor
 from tico.lowering.registry import composes, lowers
@@ -14,6 +14,12 @@ from tico.lowering.rules.elementwise import in_fewer_axes
 from tico.lowering.specs import TILE
 
 _MOST_FACTORS = 4  # each squaring doubles the error that a float has
+
+
+@fused()
+def POSITIVE_POWER(base: Value, exponent: Value) -> Type:
+    """POW, where the base is finite and not negative, and the exponent is no NaN."""
+    return ops.POW.infer(base, exponent)  # type: ignore[return-value]
 
 
 @lowers(ops.POW, layout=TILE, sharded=True)

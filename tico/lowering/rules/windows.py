@@ -18,7 +18,7 @@ Padding = tuple[tuple[int, int], ...]
 def window_of(tt: Lowerer, x: Value, kernel: Sizes, stride: Sizes, dilation: Sizes, padding: Padding) -> l1.Window:
     itemsize = 4 if tt.format(x) is FLOAT32 else 2
     geometry = tuple(kernel), tuple(stride), tuple(dilation), padding
-    return l1.Window(x.static_shape, tt.result.static_shape, *geometry, itemsize, tt.arch)
+    return l1.Window(x.static_shape, tt.result.static_shape, *geometry, itemsize, tt.target)
 
 
 def image_for(tt: Lowerer, x: Value, window: l1.Window, need: int | None) -> DeviceTensor:

@@ -28,7 +28,7 @@ class Simulator(Device):
 
     def __init__(self, options: Options) -> None:
         super().__init__()
-        self.arch = options.arch or "wormhole"
+        self.arch = options.target.arch
         self._heartbeat = Heartbeat("Starting the simulator")
         self._binding: dict[Call, str] = {}
         self._scratch = tempfile.TemporaryDirectory(prefix="tico-simulator-")

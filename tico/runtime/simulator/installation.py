@@ -49,7 +49,7 @@ def find_library(build: Build) -> Path:
 
 def simulator_environment(options: Options, scratch: Path) -> dict[str, str]:
     """For a process whose ttnn is to open the simulator. It holds for as long as `scratch` exists."""
-    board = options.arch or "wormhole", options.chips
+    board = options.target.arch, options.chips
     if board not in BUILDS or (options.mesh or (1,))[0] != 1:
         raise InputError(
             'The only mesh that the simulator has is (1, 2), of Wormholes. Use that, or device="emulator".'

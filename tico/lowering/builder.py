@@ -9,7 +9,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from tico.lowering.calls.table import FUNCTIONS, Refused, shared_operand, specs_of
+from tico.lowering.buffers import Buffers
+from tico.lowering.calls import FUNCTIONS, Refused
+from tico.lowering.calls.table import specs_of
 from tico.lowering.program import (
     Call,
     DeviceTensor,
@@ -45,7 +47,7 @@ class Calls:
         self.program = Program()
         self.source: Any = None
         self._weights: dict[tuple[Hashable, Spec], DeviceTensor] = {}
-        self._owners: dict[DeviceTensor, DeviceTensor] = {}
+        self.buffers = Buffers()
         # For a buffer whose padding was overwritten: the one tensor whose `fill` still holds.
         self._last_filled: dict[DeviceTensor, DeviceTensor | None] = {}
         # For a buffer that was padded in place: the most elements that a view of it has.
@@ -82,7 +84,7 @@ class Calls:
 
     def fill_of(self, x: DeviceTensor) -> float | None:
         """What the tile padding of `x` holds at this point of the Program, if that is known."""
-        is_current = self._last_filled.get(self._owners.get(x, x), x) is x
+        is_current = self._last_filled.get(self.buffers.owner(x), x) is x
         return x.spec.fill if is_current else None
 
     def with_fill(self, x: DeviceTensor, value: float) -> DeviceTensor:
@@ -151,15 +153,14 @@ class Calls:
 
     def _with_own_padding(self, x: DeviceTensor) -> DeviceTensor:
         """`x`, or a copy if a padded view keeps elements in what is padding to `x`."""
-        return self.clone(x) if math.prod(x.shape) < self._widest.get(self._owners.get(x, x), 0) else x
+        return self.clone(x) if math.prod(x.shape) < self._widest.get(self.buffers.owner(x), 0) else x
 
     def _track_fill(self, call: Call) -> None:
         function, result = FUNCTIONS[call.function], call.results[0]
         if function.spoils_fill:
-            self._last_filled.update({self._owners.get(x, x): None for x in call.operands})
-        shared = shared_operand(call)
-        if shared is not None:
-            owner = self._owners[result] = self._owners.get(shared, shared)
+            self._last_filled.update({self.buffers.owner(x): None for x in call.operands})
+        if (shared := self.buffers.add(call)) is not None:
+            owner = self.buffers.owner(shared)
             if function.view is None or result.spec.fill is not None:
                 self._last_filled[owner] = result
             if math.prod(result.shape) > math.prod(shared.shape):
