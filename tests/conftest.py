@@ -72,6 +72,12 @@ def _own_weight_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture
+def ideal_emulator(monkeypatch):
+    """Each call gives its meaning, rounded once. For tests that hold a Program to tighter bounds than kernels keep."""
+    monkeypatch.setattr("tico.runtime.emulator.Emulator.is_ideal", True)
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)

@@ -14,6 +14,8 @@ from tico.runtime import device as device_module
 from tico.runtime.emulator import EMULATIONS, Emulator
 from tico.runtime.mock import open_mock
 
+pytestmark = pytest.mark.usefixtures("ideal_emulator")
+
 DEVICES = ["emulator", pytest.param("mock", marks=pytest.mark.ttnn)]
 IDS = torch.tensor([0, 1, 2])
 

@@ -16,6 +16,8 @@ from tico.lowering.registry import RULES
 from tico.runtime import device as device_module
 from tico.runtime.emulator import EMULATIONS, Emulator
 
+pytestmark = pytest.mark.usefixtures("ideal_emulator")
+
 
 @pytest.fixture(scope="module")
 def mlp():

@@ -8,11 +8,13 @@ import torch.nn.functional as F
 
 import tico
 from tests.generation import tiny
-from tests.lowering.harness import Net, assert_close
+from tests.lowering.harness import Net, assert_close, ideal_emulator
 from tico.generation.tokens import decode, prefill
 from tico.runtime.mock import open_mock
 
 KINDS = ["llama", "gpt2", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("qwen3", "gpt_neox"))]
+DECODING = 0.05
+"""Decode attention has a fast exp. On the simulator the tiny Llama's steps are off by up to 0.038."""
 
 
 def calls_of(session):
@@ -32,7 +34,7 @@ def assert_steps_match(module, session, tolerance):
 def test_decoding_updates_the_cache_in_place(kind):
     module, converted = tiny.exported(kind)
     with tico.load(converted, "emulator", fallback=False) as session:
-        assert_steps_match(module, session, 0.03)
+        assert_steps_match(module, session, DECODING)
         calls = calls_of(session)
         assert (calls["paged_update_cache"], calls["scaled_dot_product_attention_decode"], calls["copy"]) == (4, 2, 0)
         assert session.report()["transfers"] == 3
@@ -44,13 +46,14 @@ def test_decoding_updates_the_cache_in_place(kind):
     ("options", "tolerance", "in_place"),
     [
         ({"precision": "fp32"}, 1e-4, 0),
-        ({"precision": {"": "bf16", "model.model.layers.0": "fp32"}}, 0.03, 2),
-        ({"trace": True}, 0.03, 4),
+        ({"precision": {"": "bf16", "model.model.layers.0": "fp32"}}, DECODING, 2),
+        ({"trace": True}, DECODING, 4),
     ],
 )
 def test_other_ways_to_run(options, tolerance, in_place):
     module, converted = tiny.exported("llama")
-    with tico.load(converted, "emulator", fallback=False, **options) as session:
+    is_float32 = options == {"precision": "fp32"}
+    with ideal_emulator(is_float32), tico.load(converted, "emulator", fallback=False, **options) as session:
         assert_steps_match(module, session, tolerance)
         assert calls_of(session)["paged_update_cache"] == in_place
 

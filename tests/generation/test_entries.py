@@ -40,7 +40,7 @@ def tally(tmp_path_factory):
 
 
 @pytest.mark.parametrize("device", ["cpu", "emulator"])
-def test_an_entry_reads_what_another_wrote(tally, device):
+def test_an_entry_reads_what_another_wrote(tally, device, ideal_emulator):
     module, path = copy.deepcopy(tally[0]), tally[1]
     first = module.read(**SCALE)
     with tico.load(path, device, precision="fp32", fallback=False) as session:

@@ -1,6 +1,7 @@
 """Runs a tiny module on the emulator against PyTorch, and says which ttnn calls that took."""
 
 from collections import Counter
+from unittest.mock import patch
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
@@ -9,9 +10,15 @@ import tico
 from tico.ir import Builder, DType, Graph, Model, Value
 from tico.lowering import lower
 from tico.runtime.backend import Options
+from tico.runtime.emulator import Emulator
 from tico.runtime.program_backend import EmulatorBackend
 
 TOLERANCES = {"bf16": 0.02, "fp32": 1e-5, "bfp8": 0.03, "bfp4": 0.3}
+
+
+def ideal_emulator(is_ideal=True):
+    """Within it each call gives its meaning, so that `fp32` shows a lowering's faults down to float32's rounding."""
+    return patch.object(Emulator, "is_ideal", is_ideal)
 
 
 class Net(torch.nn.Module):
@@ -54,7 +61,8 @@ def check(module, *inputs, precision="bf16"):
     model = tico.convert(module.eval(), inputs)
     with torch.no_grad():
         expected = module(*inputs)
-    with tico.load(model, device="emulator", precision=precision, fallback=False) as session:
+    options = dict(device="emulator", precision=precision, fallback=False)
+    with ideal_emulator(precision == "fp32"), tico.load(model, **options) as session:
         assert session.report()["host_ops"] == []
         assert_close(session(*inputs), expected, TOLERANCES[precision])
         out = tree_map(torch.empty_like, expected)
@@ -69,8 +77,9 @@ def node_calls(build, x, expected, precision="bf16"):
     operand = Value(tuple(x.shape), DType.FLOAT32, name="x")
     result = build(g, operand)
     backend = EmulatorBackend(Model({}), Options(precision=precision, fallback=False))
-    runner = backend.prepare(Graph([operand], g.nodes, [result]))
-    assert_close(runner([x]), expected.movedim(1, -1), TOLERANCES[precision])
+    with ideal_emulator(precision == "fp32"):
+        runner = backend.prepare(Graph([operand], g.nodes, [result]))
+        assert_close(runner([x]), expected.movedim(1, -1), TOLERANCES[precision])
     backend.close()
     return launching_calls(runner.program)
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves
 
 import tico
-from tests.lowering.harness import Net, check
+from tests.lowering.harness import Net, check, ideal_emulator
 
 BIG = 2**25 + 1  # float32 cannot hold it
 _generator = torch.Generator().manual_seed(0)
@@ -162,7 +162,7 @@ def assert_each_close(results, expected, tolerance):
 @pytest.mark.parametrize("name", CASES)
 def test_emulator_gives_what_pytorch_does(name, precision, tolerance):
     model, inputs, expected = exported(name)
-    with tico.load(model, device="emulator", precision=precision) as session:
+    with ideal_emulator(precision == "fp32"), tico.load(model, device="emulator", precision=precision) as session:
         assert session.report()["host_ops"] == []
         results = session(*inputs)
         assert_each_close(results, expected, tolerance)

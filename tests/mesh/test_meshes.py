@@ -10,6 +10,8 @@ import tico
 from tests.mesh.models import Block, PackedAttention, convnet, mlp
 from tests.support import Function
 
+pytestmark = pytest.mark.usefixtures("ideal_emulator")
+
 
 def report_of_match(module, *args, mesh=(1, 2), hosted=0, precision="fp32", **options):
     """Three runs match PyTorch, which takes a trace through its replay."""

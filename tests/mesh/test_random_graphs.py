@@ -9,7 +9,7 @@ import tico
 from tico.ir import Builder, DType, Entry, Graph, Model, Parameter, Tree, Value, ops
 
 # A chain may need the host, which is not what is tested here.
-pytestmark = pytest.mark.filterwarnings("ignore::tico.TicoWarning")
+pytestmark = [pytest.mark.filterwarnings("ignore::tico.TicoWarning"), pytest.mark.usefixtures("ideal_emulator")]
 
 
 def _reshape(g, x, axis, rng):

@@ -58,7 +58,7 @@ def test_an_override_reaches_a_convolution():
     assert [config.option("weights_dtype").name for config in configs] == ["BFLOAT16", "BFLOAT8_B"]
 
 
-def test_an_fp32_module_computes_in_float32():
+def test_an_fp32_module_computes_in_float32(ideal_emulator):
     module = Branches()
     with tico.load(converted(module, X), device="emulator", precision={"main": "fp32"}) as session:
         # What is left is the bfloat16 of `faint`, and of the sum.

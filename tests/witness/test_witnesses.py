@@ -45,14 +45,14 @@ def assert_emulator_gives(row, expected):
 
 
 @pytest.mark.parametrize("row", [row for row in ROWS if row.reference], ids=str)
-def test_emulator_matches_pytorch(row):
+def test_emulator_matches_pytorch(row, ideal_emulator):
     args, kwargs = row.arguments(row.samples())
     assert_emulator_gives(row, row.reference(*args, **kwargs))
 
 
 @pytest.mark.ttnn
 @pytest.mark.parametrize("row", [row for row in ROWS if not row.reference], ids=str)
-def test_emulator_matches_the_golden_function(row, mock):
+def test_emulator_matches_the_golden_function(row, mock, ideal_emulator):
     function, _, _ = mock.bind(row.build()[1])
     args, kwargs = row.arguments(data if data.is_floating_point() else data.int() for data in row.samples())
     golden = mock.ttnn.get_golden_function(function)

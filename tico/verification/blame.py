@@ -81,7 +81,7 @@ def blame_device(trial: Trial, model: Model, place: Divergence) -> Divergence:
         rule, node = found
         why = f"the rewrite {rule.name}, or the lowering of what it makes: it is right until that meets {node!r}"
         return _blamed(place, "rewrite", rule.name, why)
-    if emulated.on(precision="fp32").passes(model):
+    if trial.unrounded().passes(model):
         why = "rounding, most likely: the file is right on cpu, and on the emulator with precision fp32"
         return _blamed(place, "precision", place.source.module, why)
     why = f"the lowering of {place.operator or 'the model'}, or the device's formats: the file is right on cpu"

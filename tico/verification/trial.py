@@ -14,6 +14,8 @@ from tico.circle import read_model, write_model
 from tico.circle_model import CircleModel
 from tico.errors import TicoWarning
 from tico.ir import DType, Model
+from tico.runtime.emulator import Emulator
+from tico.runtime.program_backend import ProgramBackend
 from tico.runtime.session import Session, load
 from tico.verification.compare import TOLERANCES, Comparison, Tolerance, compare, given_bounds
 from tico.verification.expected import Expected
@@ -37,6 +39,12 @@ def tolerance_name(model: Model, precisions: Iterable[str]) -> str:
     return max(["exact", *own, *precisions], key=list(TOLERANCES).index)
 
 
+def _emulator_of(session: Session) -> Emulator:
+    backend = session._backend
+    assert isinstance(backend, ProgramBackend) and isinstance(backend.device, Emulator)
+    return backend.device
+
+
 @dataclass
 class Trial:
     """One way to run a model, and the bounds that hold there."""
@@ -49,6 +57,8 @@ class Trial:
     given: Tolerance = field(default_factory=Tolerance)
     options: Mapping[str, Any] = field(default_factory=lambda: {"device": "cpu"})
     """For `tico.load`."""
+    is_ideal: bool = False
+    """For the emulator: leave out what kernels lose."""
 
     @property
     def tolerance(self) -> Tolerance:
@@ -84,6 +94,8 @@ class Trial:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", TicoWarning)
             with load(CircleModel(model), **self.options) as session:
+                if self.is_ideal:
+                    _emulator_of(session).is_ideal = True
                 yield session
 
     def passes(self, model: Model) -> bool:
@@ -93,3 +105,7 @@ class Trial:
     def on(self, **options: Any) -> "Trial":
         """The same bounds, run another way."""
         return replace(self, options={**self.options, **options})
+
+    def unrounded(self) -> "Trial":
+        """On the emulator in true float32, where only a wrong Program fails."""
+        return replace(self.on(device="emulator", precision="fp32"), is_ideal=True)

@@ -32,12 +32,20 @@ def _padded(image: Tensor, padding: Sizes, value: float) -> Tensor:
     return F.pad(image, (left, right, top, bottom), value=value) if any(padding) else image
 
 
-def _prepared(weight: Tensor, dtype: DataType) -> Tensor:
+def _block_filters(weight: Tensor, dtype: DataType) -> Tensor:
     """Rounded once, as ttnn does, with the output channels along a tile's rows. That takes longer than the product."""
     forms = _PREPARED.setdefault(weight, {})
     if dtype not in forms:
         forms[dtype] = rounded(weight.movedim(0, -1), dtype).movedim(-1, 0).contiguous().to(weight.dtype)
     return forms[dtype]
+
+
+def prepared(weight: Tensor, bias: Tensor | None, config: Symbol | None) -> tuple[Tensor, Tensor | None]:
+    """In the format that the config gives them, with the bias as a vector."""
+    bias = None if bias is None else bias.flatten()
+    if config and (dtype := config.option("weights_dtype")) and dtype.is_block_float:
+        return _block_filters(weight, dtype), None if bias is None else rounded(bias, dtype).to(bias.dtype)
+    return weight, bias
 
 
 @emulates("ttnn.conv2d")
@@ -56,14 +64,10 @@ def conv2d(
     conv_config: Symbol | None = None,
     **configs: Any,
 ) -> Tensor:
-    config = conv_config or Symbol("ttnn.Conv2dConfig")()
-    if (dtype := config.option("weights_dtype")) and dtype.is_block_float:
-        weight_tensor = _prepared(weight_tensor, dtype)
-        bias_tensor = None if bias_tensor is None else rounded(bias_tensor, dtype).to(bias_tensor.dtype)
+    weight, bias = prepared(weight_tensor, bias_tensor, conv_config)
     image = _padded(_image(input_tensor, batch_size, input_height, input_width), padding, 0)
-    bias = None if bias_tensor is None else bias_tensor.flatten()
-    result = F.conv2d(image, weight_tensor, bias, tuple(stride), 0, tuple(dilation), groups)
-    return activated(_flattened(result), config.option("activation"))
+    result = F.conv2d(image, weight, bias, tuple(stride), 0, tuple(dilation), groups)
+    return activated(_flattened(result), conv_config and conv_config.option("activation"))
 
 
 @emulates("ttnn.max_pool2d")
@@ -86,8 +90,7 @@ def max_pool2d(
     return _flattened(pooled[..., :rows, :columns])
 
 
-@emulates("ttnn.avg_pool2d")
-def avg_pool2d(
+def window_sums(
     x: Tensor,
     batch_size: int,
     input_h: int,
@@ -98,16 +101,25 @@ def avg_pool2d(
     padding: Sizes,
     ceil_mode: bool = False,
     count_include_pad: bool = True,
+    *,
+    is_counting: bool = False,
     **configs: Any,
 ) -> Tensor:
+    """It takes avg_pool2d's arguments. While `is_counting`, padding that counts is 1."""
     rows, columns = window_counts((input_h, input_w), kernel_size, stride, padding, (1, 1), ceil_mode)
+    image = _padded(_image(x, batch_size, input_h, input_w), padding, float(is_counting and count_include_pad))
+    sums = F.avg_pool2d(image, list(kernel_size), list(stride), 0, ceil_mode, divisor_override=1)
+    return _flattened(sums[..., :rows, :columns])
 
-    def sums(image: Tensor, border: float) -> Tensor:
-        padded = _padded(image, padding, border)
-        return F.avg_pool2d(padded, list(kernel_size), list(stride), 0, ceil_mode, divisor_override=1)
 
-    divisor = sums(torch.ones(1, 1, input_h, input_w, device="cpu"), float(count_include_pad))
-    return _flattened((sums(_image(x, batch_size, input_h, input_w), 0) / divisor)[..., :rows, :columns])
+def window_sizes(x: Tensor, *geometry: Any, **options: Any) -> Tensor:
+    ones = torch.ones(x.shape[:-1], device="cpu")
+    return window_sums(ones, *geometry, is_counting=True, **options)
+
+
+@emulates("ttnn.avg_pool2d")
+def avg_pool2d(x: Tensor, *geometry: Any, **options: Any) -> Tensor:
+    return window_sums(x, *geometry, **options) / window_sizes(x, *geometry, **options)
 
 
 @emulates("ttnn.upsample")

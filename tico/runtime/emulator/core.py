@@ -16,6 +16,7 @@ from tico.lowering.program import Call, DeviceTensor
 from tico.lowering.specs import INT32, TILE, Spec
 from tico.runtime.device import Device
 from tico.runtime.emulator.formats import poison, rounded
+from tico.runtime.emulator.kernels import kernel_of
 from tico.runtime.emulator.table import EMULATIONS, Fault
 
 # Their results need no rounding, which would cost more than they do.
@@ -30,6 +31,8 @@ class Buffer:
     """The numbers of each tensor that lies here and is still valid. Empty once released."""
     fill: float | None = None
     """What the tile padding holds. None is poison: a call that depends on it gives NaN."""
+    is_poisoned: bool = False
+    """Its NaNs come from poison. Kernels would lose them, so a call that reads it computes ideally and keeps them."""
 
 
 @dataclass(eq=False)
@@ -44,8 +47,8 @@ class Emulated:
             raise Fault(f"a tensor ({self.spec}) is used after it was {cause}")
         return data
 
-    def write(self, data: torch.Tensor, fill: float | None) -> None:
-        self.buffer.contents, self.buffer.fill = {id(self): data}, fill
+    def write(self, data: torch.Tensor, fill: float | None, is_poisoned: bool = False) -> None:
+        self.buffer.contents, self.buffer.fill, self.buffer.is_poisoned = {id(self): data}, fill, is_poisoned
 
     def spoil_padding(self) -> None:
         """A padded view has elements there, and loses them."""
@@ -66,6 +69,8 @@ class Trace:
 class Emulator(Device):
     name = "emulator"
     runs_kernels = False
+    is_ideal = False
+    """Each call gives its meaning, rounded once. That tells a wrong Program from a kernel's rounding."""
 
     def __init__(self, arch: str = "wormhole") -> None:
         super().__init__()
@@ -122,7 +127,7 @@ class Emulator(Device):
         # A replay writes where its temporaries lay, and a later buffer may lie there now.
         for tensor in trace.allocated_later:
             if tensor.buffer.contents:
-                tensor.write(poison(tensor.spec.shape, tensor.spec.dtype), None)
+                tensor.write(poison(tensor.spec.shape, tensor.spec.dtype), None, is_poisoned=True)
         for action in trace.actions:
             action()
 
@@ -161,6 +166,7 @@ class _BoundCall:
     def __init__(self, device: Emulator, call: Call) -> None:
         self._device, self._call = device, call
         self._function, self._emulation = FUNCTIONS[call.function], EMULATIONS[call.function]
+        self._kernel = kernel_of(call, device.arch)
         described = specs_of((call.args, call.kwargs))
         self._specs = self._function.result_specs(*described)
         given: dict[Any, Any] = {**dict(enumerate(call.args)), **call.kwargs}
@@ -196,7 +202,10 @@ class _BoundCall:
     ) -> None:
         if self._written is not None:
             results[0].read()  # a destination must be alive too
-        computed = self._emulation(*map(_numbers, args), **{key: _numbers(item) for key, item in kwargs.items()})
+        meets_poison = any(operand.buffer.is_poisoned for operand in operands.values())
+        kernel = None if meets_poison or self._device.is_ideal else self._kernel
+        compute = kernel or self._emulation
+        computed = compute(*map(_numbers, args), **{key: _numbers(item) for key, item in kwargs.items()})
         reads_poison = any(operands[x].buffer.fill != fill for x, fill in self._needed_fills)
         if self._function.spoils_fill:
             for operand in operands.values():
@@ -205,9 +214,12 @@ class _BoundCall:
         for data, spec, result in zip(parts, self._specs, results, strict=True):
             if data.shape != spec.shape:
                 raise Fault(f"the emulation gives the shape {list(data.shape)}, but {spec} is declared")
-            data = poison(spec.shape, spec.dtype) if reads_poison else self._stored(data, spec)
+            if reads_poison:
+                data = poison(spec.shape, spec.dtype)
+            elif kernel is None:
+                data = self._stored(data, spec)
             if self._shared is None or self._written is not None:
-                result.write(data, spec.fill)
+                result.write(data, spec.fill, reads_poison or (meets_poison and bool(data.isnan().any())))
             else:
                 result.buffer.contents[id(result)] = data
                 result.buffer.fill = result.buffer.fill if spec.fill is None else spec.fill

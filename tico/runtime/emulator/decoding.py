@@ -9,7 +9,7 @@ from torch import Tensor
 from tico.runtime.emulator.table import Fault, emulates
 
 
-def _place(position: Tensor, cache: Tensor) -> int:
+def place_in(cache: Tensor, position: Tensor) -> int:
     if not 0 <= int(position) < cache.shape[2]:
         raise Fault(f"the position {int(position)} is outside a cache of {cache.shape[2]}")
     return int(position)
@@ -23,13 +23,13 @@ def nlp_create_qkv_heads_decode(x: Tensor, *, num_heads: int, num_kv_heads: int)
 
 @emulates("ttnn.experimental.paged_update_cache")
 def paged_update_cache(cache: Tensor, new: Tensor, *, update_idxs_tensor: Tensor) -> Tensor:
-    return cache.select_scatter(new[0], 2, _place(update_idxs_tensor, cache))
+    return cache.select_scatter(new[0], 2, place_in(cache, update_idxs_tensor))
 
 
 @emulates("ttnn.transformer.scaled_dot_product_attention_decode")
 def scaled_dot_product_attention_decode(
     q: Tensor, k: Tensor, v: Tensor, *, cur_pos_tensor: Tensor, scale: float, **configs: Any
 ) -> Tensor:
-    seen = _place(cur_pos_tensor, k) + 1
+    seen = place_in(k, cur_pos_tensor) + 1
     groups = q.reshape(1, k.shape[1], -1, q.shape[3])
     return ((groups @ k[:, :, :seen].mT * scale).softmax(-1) @ v[:, :, :seen]).reshape(q.shape)

@@ -58,5 +58,6 @@ class MeshEmulator(Emulator):
 
 def _share_sum(tensors: list[Emulated]) -> None:
     total = rounded(torch.stack([tensor.read() for tensor in tensors]).sum(0), tensors[0].spec.dtype)
+    is_poisoned = any(tensor.buffer.is_poisoned for tensor in tensors)
     for tensor in tensors:
-        tensor.write(total, None)
+        tensor.write(total, None, is_poisoned)

@@ -9,6 +9,7 @@ from torch import Tensor
 from tico.lowering.calls import FUNCTIONS
 from tico.lowering.program import Call, DeviceTensor, map_tensors
 from tico.runtime.emulator.formats import rounded
+from tico.runtime.emulator.kernels import kernel_of
 from tico.runtime.emulator.table import EMULATIONS
 
 Numbers = Mapping[DeviceTensor, Tensor]
@@ -29,7 +30,8 @@ def exact_results(call: Call, numbers: Numbers) -> list[Tensor]:
 
 def emulated_results(call: Call, numbers: Numbers, arch: str) -> list[Tensor]:
     """What the emulator expects of the call's kernel on `arch`, in the results' formats."""
-    parts = _applied(EMULATIONS[call.function], call, lambda tensor: rounded(numbers[tensor], tensor.dtype))
+    function = kernel_of(call, arch) or EMULATIONS[call.function]
+    parts = _applied(function, call, lambda tensor: rounded(numbers[tensor], tensor.dtype))
     return [rounded(part, result.dtype) for part, result in zip(parts, call.results)] if call.results else parts
 
 
