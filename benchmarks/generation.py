@@ -25,6 +25,7 @@ from tests.zoo import ZOO
 from tico.generation.tokens import decode, prefill
 from tico.lowering.program import Upload
 from tico.runtime.mock import open_mock
+from tico.runtime.session import loaded_model
 
 PROMPTS = [
     "Explain in detail how a lighthouse works.",
@@ -96,7 +97,7 @@ def on_mock(subject: Subject, session: tico.Session) -> Iterator[Finding]:
         for place in range(11, 11 + NEW_TOKENS):
             decode(session, place, place)
         added = mock.handle.num_program_cache_entries() - programs
-        report, program = session.report(entry="decode"), session._latest("decode").program
+        report, program = session.report(entry="decode"), loaded_model(session).latest_runner("decode").program
         yield f"{len(report['host_ops'])} host operators", not report["host_ops"]
         uploads = [step.host.name for step in program.steps if isinstance(step, Upload)]
         is_least = (sorted(uploads), report["transfers"]) == (["input_ids", "position"], 3)
@@ -118,7 +119,7 @@ def launches_between_attentions(session: tico.Session, mock: Any) -> list[int]:
         if getattr(step, "function", "").endswith("attention_decode"):
             counts.append(mock.launch_count())
 
-    session._latest("decode").run([torch.tensor([[5]]), torch.tensor([10])], note)
+    loaded_model(session).latest_runner("decode").run([torch.tensor([[5]]), torch.tensor([10])], note)
     return [later - earlier for earlier, later in pairwise(counts)]
 
 

@@ -18,6 +18,7 @@ import tico
 from benchmarks.memory import disagreements, largest_live_set
 from tests.zoo import ZOO
 from tico.runtime.mock import open_mock
+from tico.runtime.session import loaded_model
 
 MOST_LAUNCHES = {"bert": 140, "vit": 150, "gpt2": 150, "resnet50": 120}
 LEAST_CORRELATION = 0.995
@@ -58,7 +59,7 @@ def measure(name, directory, mock, emulate):
     path, args, kwargs, expected = exported(name, directory)
     with tico.load(path, device="mock", arch=mock.arch) as session:
         session(*args, **kwargs)
-        report, runner = session.report(), session._latest()
+        report, runner = session.report(), loaded_model(session).latest_runner()
         zeros = [torch.zeros(x.shape, dtype=getattr(torch, x.dtype)) for x in runner.program.inputs]
         steps_off = len(disagreements(runner, mock, zeros))
     peak = report["peak_activation_bytes"]

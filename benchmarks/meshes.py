@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 import tico
 from benchmarks.lowering import LEAST_CORRELATION, correlation
 from tests.zoo import ZOO
+from tico.runtime.session import loaded_model
 
 MESH = (1, 2)
 # name: (what is split, batch)
@@ -33,7 +34,7 @@ def block_bytes(module):
 
 def split_matrix_bytes(session):
     """What the matrices that differ from chip to chip take on each."""
-    specs = (weight.tensor.spec for weight in session._latest()._lowered.split_weights)
+    specs = (weight.tensor.spec for weight in loaded_model(session).latest_runner()._lowered.split_weights)
     return sum(spec.nbytes for spec in specs if spec.shape[0] > 1)
 
 

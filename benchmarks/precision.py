@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 import tico
 from tests.zoo import TEXT, ZOO
 from tico.precision import summary
+from tico.runtime.session import loaded_model
 
 CALIBRATION = [
     TEXT,
@@ -33,7 +34,11 @@ UNSEEN = [
 
 
 def matrix_bytes(session):
-    return sum(call.args[1].spec.nbytes for call in session._latest().program.calls if call.function == "ttnn.linear")
+    return sum(
+        call.args[1].spec.nbytes
+        for call in loaded_model(session).latest_runner().program.calls
+        if call.function == "ttnn.linear"
+    )
 
 
 def pcc(actual, expected):

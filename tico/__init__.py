@@ -17,7 +17,8 @@ if TYPE_CHECKING:
     from tico.export.methods import convert_methods
     from tico.generation.export import convert_for_generation
     from tico.generation.stream import Generation, generate
-    from tico.runtime.session import Session, load
+    from tico.runtime.load import load
+    from tico.runtime.session import Session
     from tico.verification.compare import Tolerance
     from tico.verification.golden import verify
 
@@ -33,7 +34,7 @@ _HOMES = {
     "convert_from_pt2": "tico.export.convert",
     "convert_methods": "tico.export.methods",
     "generate": "tico.generation.stream",
-    "load": "tico.runtime.session",
+    "load": "tico.runtime.load",
     "verify": "tico.verification.golden",
 }
 

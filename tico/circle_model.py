@@ -33,9 +33,10 @@ class CircleModel:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._session is None:
-            from tico.runtime.session import load
+            from tico.runtime.loaded import LoadedModel  # here, since opening a file needs no torch
+            from tico.runtime.session import Session
 
-            self._session = load(self, device="cpu")
+            self._session = Session(LoadedModel(self._model, "cpu"))
         return self._session(*args, **kwargs)
 
 

@@ -14,16 +14,17 @@ import torch
 
 import tico
 from tico.runtime.mock import open_mock
+from tico.runtime.session import loaded_model
 from tico.runtime.structure import bind
 from tico.standalone.script import SCRIPT, WEIGHTS, Script
 
 
 def script_model(session, mock, folder):
     """The emitted script's model, on the session's own device."""
-    runner = session._latest()
+    runner = loaded_model(session).latest_runner()
     if runner.program.host_steps:
         raise ValueError("The model has host operators, so no plain script makes the same calls.")
-    script = Script(runner.program, session._model.main, mock.arch, mock.ttnn_version)
+    script = Script(runner.program, loaded_model(session).model.main, mock.arch, mock.ttnn_version)
     (folder / SCRIPT).write_text(script.text)
     torch.save(script.saved, folder / WEIGHTS)
     model = runpy.run_path(str(folder / SCRIPT))["Model"](mock.handle)
@@ -37,7 +38,7 @@ def timers(path, args=(), kwargs=None):
     kwargs = kwargs or {}
     with tico.load(path, device="mock") as session, closing(open_mock()) as mock, tempfile.TemporaryDirectory() as home:
         session(*args, **kwargs)
-        inputs, model = bind(session._model.main, args, kwargs), script_model(session, mock, Path(home))
+        inputs, model = bind(loaded_model(session).model.main, args, kwargs), script_model(session, mock, Path(home))
         sides = {"ours": lambda: session(*args, **kwargs), "script": lambda: model(*inputs)}
         launches = set()
         for run in sides.values():

@@ -12,12 +12,12 @@ import click
 from tico import precision
 from tico.errors import TicoError, TicoWarning
 from tico.lowering.target import ARCHITECTURES, target_of
+from tico.runtime.registry import DEVICES
 
 Command = Callable[..., None]
 
 CHECK_FAILED, BAD_INPUT = 1, 2
-COMPUTING_DEVICES = ("auto", "cpu", "litert", "emulator", "simulator", "ttnn")
-"""All but the mock, which gives no numbers."""
+COMPUTING_DEVICES = ("auto", *(name for name, device in DEVICES.items() if device.gives_numbers))
 
 
 def parse_precision(context: click.Context, option: click.Parameter, words: tuple[str, ...]) -> precision.Precision:

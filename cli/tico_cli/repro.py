@@ -2,6 +2,7 @@ from typing import Any
 
 import click
 
+from tico.runtime.registry import DEVICES
 from tico_cli.common import arch_option, device_id_option, guarded, precision_option
 
 
@@ -11,7 +12,7 @@ from tico_cli.common import arch_option, device_id_option, guarded, precision_op
 @click.option("-i", "--input", "inputs", multiple=True, metavar="[NAME=]INPUT", help="Input files.  [default: zeros]")
 @click.option(
     "--device",
-    type=click.Choice(["auto", "emulator", "mock", "simulator", "ttnn"]),
+    type=click.Choice(["auto", *(name for name, device in DEVICES.items() if device.runs_programs)]),
     default="auto",
     help="mock finds refused calls; simulator and ttnn also find wrong results.  "
     "[default: a card, else the mock, else the emulator]",

@@ -2,8 +2,8 @@ from typing import Any
 
 import click
 
+from tico.runtime.registry import DEVICES
 from tico_cli.common import (
-    COMPUTING_DEVICES,
     arch_option,
     device_id_option,
     fallback_option,
@@ -22,7 +22,7 @@ from tico_cli.common import (
 @click.option("-o", "--output", metavar="FILE", help="Save the outputs as .npy, .npz or .safetensors.")
 @click.option(
     "--device",
-    type=click.Choice([*COMPUTING_DEVICES, "mock"]),
+    type=click.Choice(["auto", *DEVICES]),
     default="auto",
     show_default=True,
 )

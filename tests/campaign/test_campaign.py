@@ -10,7 +10,7 @@ from tico.runtime.device import DeviceLost
 
 
 class Chip(Faulty):
-    runs_kernels, is_lost, end = True, False, None
+    is_lost, end = False, None
 
 
 def campaign(monkeypatch, path, names, function="", fault=None):

@@ -17,6 +17,7 @@ from tests.support import Function
 from tico.circle_model import open_model
 from tico.runtime.cpu import weights
 from tico.runtime.cpu.kernels import onednn
+from tico.runtime.session import loaded_model
 
 CASES = int(os.environ.get("TICO_RANDOM_GRAPHS", "2"))
 ODD = [math.nan, math.inf, -math.inf]
@@ -242,7 +243,9 @@ def test_weights_are_packed_on_first_use_and_once(tmp_path, monkeypatch):
 def test_an_observer_sees_every_value_of_the_file():
     model = tico.convert(Function(lambda x: new_gelu(x).topk(2)), (x := torch.randn(5),))
     entry, seen = open_model(model).main, []
-    tico.load(model, "cpu")._run_flat(entry, [x], lambda value, tensor: seen.append((value.shape, tensor.shape)))
+    loaded_model(tico.load(model, "cpu")).run(
+        entry, [x], lambda value, tensor: seen.append((value.shape, tensor.shape))
+    )
     assert seen == [(value.shape, value.shape) for node in entry.graph.nodes for value in node.outputs]
 
 

@@ -13,6 +13,7 @@ from tico.errors import DeviceError, InputError
 from tico.runtime import device as device_module
 from tico.runtime.emulator import EMULATIONS, Emulator
 from tico.runtime.mock import open_mock
+from tico.runtime.session import loaded_model
 
 pytestmark = pytest.mark.usefixtures("ideal_emulator")
 
@@ -143,7 +144,7 @@ def test_a_timeout_needs_a_reset(stateful, device, monkeypatch):
         session(X, IDS)
         faults += [None, unstuck.wait]
         with monkeypatch.context() as patch, pytest.raises(DeviceError, match=r"(?s)timed out.*call reset\(\)"):
-            patch.setattr(session._latest(), "_timeout", 0.1)
+            patch.setattr(loaded_model(session).latest_runner(), "_timeout", 0.1)
             session(X, IDS)
         unstuck.set()
         faults.clear()

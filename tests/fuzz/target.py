@@ -15,6 +15,7 @@ from tico.jobs.describe import describe_model
 from tico.lowering import lower
 from tico.runtime.choice import checked_options
 from tico.runtime.inputs import graph_for, sizes_of
+from tico.runtime.session import loaded_model
 from tico.runtime.structure import unflatten
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -44,7 +45,7 @@ def _run(model, name, graph, inputs):
     alone = CircleModel(replace(model, entries={name: entry}))
     with load(alone, "cpu") as session:
         session(**{p.name: unflatten(p.tree, inputs) for p in entry.parameters})
-        for tensor, value in zip(session._run_flat(entry, inputs), graph.outputs, strict=True):
+        for tensor, value in zip(loaded_model(session).run(entry, inputs), graph.outputs, strict=True):
             assert (tensor.shape, tensor.dtype) == (value.shape, value.dtype.to_torch()), "a result of another type"
 
 

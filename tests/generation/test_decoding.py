@@ -11,6 +11,7 @@ from tests.generation import tiny
 from tests.lowering.harness import Net, assert_close, ideal_emulator
 from tico.generation.tokens import decode, prefill
 from tico.runtime.mock import open_mock
+from tico.runtime.session import loaded_model
 
 KINDS = ["llama", "gpt2", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("qwen3", "gpt_neox"))]
 DECODING = 0.05
@@ -18,7 +19,7 @@ DECODING = 0.05
 
 
 def calls_of(session):
-    return Counter(call.function.rpartition(".")[2] for call in session._latest().program.calls)
+    return Counter(call.function.rpartition(".")[2] for call in loaded_model(session).latest_runner().program.calls)
 
 
 def assert_steps_match(module, session, tolerance):

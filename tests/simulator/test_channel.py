@@ -11,6 +11,7 @@ import torch
 import tico
 from tests.support import ROOT, Function
 from tico.runtime.backend import Options
+from tico.runtime.session import loaded_model
 from tico.runtime.simulator import channel, device, installation
 from tico.support import terminal
 
@@ -29,7 +30,7 @@ def opened(function, **options):
 
 
 def child_of(session):
-    return session._backend.device._channel._child
+    return loaded_model(session).backend.device._channel._child
 
 
 def test_results_come_back_and_no_tensor_stays_behind(stand_in, monkeypatch, capsys):
@@ -37,7 +38,7 @@ def test_results_come_back_and_no_tensor_stays_behind(stand_in, monkeypatch, cap
     with opened(lambda x: (-x).abs()) as session:
         for _ in range(3):
             assert torch.equal(session(X), X.abs())
-        assert session.report()["host_ops"] == [] and session._backend.device.launch_count() == 0
+        assert session.report()["host_ops"] == [] and loaded_model(session).backend.device.launch_count() == 0
     assert child_of(session).poll() is not None
     assert "tico: Simulating call 2 of 2, ttnn.abs" in capsys.readouterr().err
 
@@ -59,7 +60,7 @@ def test_an_abort_names_the_call_and_its_line(stand_in):
 
 def test_a_timeout_ends_the_simulator(stand_in):
     with opened(torch.tanh) as session:
-        session._latest()._timeout = 0.2  # as an argument it would also bound the start
+        loaded_model(session).latest_runner()._timeout = 0.2  # as an argument it would also bound the start
         with pytest.raises(tico.DeviceError, match=r"(?s)timed out.*ttnn.tanh"):
             session(X)
         assert child_of(session).poll() is not None

@@ -14,6 +14,7 @@ from tests.support import ROOT
 from tests.zoo import ZOO
 from tico import precision
 from tico.circle_model import open_model
+from tico.runtime.session import loaded_model
 
 X = torch.randn(32, 64, generator=torch.Generator().manual_seed(1))
 
@@ -36,7 +37,7 @@ def converted(module, *args, **kwargs):
 
 def calls(model, function, **options):
     with tico.load(model, device="emulator", fallback=False, **options) as session:
-        return [call for call in session._latest().program.calls if call.function == function]
+        return [call for call in loaded_model(session).latest_runner().program.calls if call.function == function]
 
 
 def matrices(model, **options):

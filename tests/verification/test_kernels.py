@@ -19,7 +19,6 @@ X = torch.randn(8, 32, generator=torch.Generator().manual_seed(0))
 def plant(monkeypatch):
     def plant(function, change):
         device = Faulty(function, changed(change))
-        device.runs_kernels = True
         monkeypatch.setattr(SimulatorBackend, "open_device", lambda *_: device)
 
     return plant

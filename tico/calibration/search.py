@@ -19,7 +19,7 @@ from tico.runtime.choice import checked_options
 from tico.runtime.emulator import Emulator
 from tico.runtime.executor import Executor
 from tico.runtime.inputs import as_tensor, graph_for, sizes_of
-from tico.runtime.session import load
+from tico.runtime.loaded import LoadedModel
 from tico.runtime.store import Store
 from tico.runtime.structure import bind
 from tico.support.arguments import as_call
@@ -127,10 +127,10 @@ class _Trial:
 
     def __init__(self, model: Model, samples: Sequence[Sample]) -> None:
         self._model, self._cases = model, []
-        with load(CircleModel(model), device="cpu", precision="bf16") as session:
+        with LoadedModel(model, device="cpu", precision="bf16") as loaded:
             for sample in samples:
-                session.reset()
-                self._cases.append((sample, session._run_flat(model.main, sample)))
+                loaded.reset()
+                self._cases.append((sample, loaded.run(model.main, sample)))
         self._store = Store(Emulator())
         self._executor: Executor | None = None
 

@@ -13,7 +13,8 @@ from tico.errors import InputError
 from tico.generation.settings import Settings, settings_of
 from tico.generation.text import Detokenizer, Prompt, encode, tokenizer_of
 from tico.generation.tokens import Sampler, decode, prefill
-from tico.runtime.session import Session
+from tico.runtime.choice import require_numbers
+from tico.runtime.session import Session, loaded_model
 
 
 @dataclass
@@ -51,14 +52,14 @@ def generate(
     """
     if not isinstance(session, Session):
         raise InputError(f"Expected a Session, got {type(session).__name__}. Open the file with tico.load() first.")
-    if session.device == "mock":
-        raise InputError('The mock gives no numbers to choose tokens by. Use device="emulator", or `tt-export check`.')
+    require_numbers(session.device, "choose tokens by")
     if max_new_tokens is not None and (not isinstance(max_new_tokens, int) or max_new_tokens < 1):
         raise InputError(f"max_new_tokens is {max_new_tokens!r}. Give a whole number, 1 or more.")
     sampler = Sampler(temperature, top_k, top_p, seed)
-    with session._lock:
+    loaded = loaded_model(session)
+    with loaded.lock:
         if session not in _SHARED:
-            _SHARED[session] = _Shared(settings_of(session._model), tokenizer_of(session._model))
+            _SHARED[session] = _Shared(settings_of(loaded.model), tokenizer_of(loaded.model))
         shared = _SHARED[session]
     tokens, room = encode(shared.tokenizer, shared.settings, prompt, chat), shared.settings.cache_size
     if not tokens:
@@ -105,10 +106,10 @@ class Generation:
         yield text.rest()
 
     def _next_logits(self) -> Tensor:
-        tokens = self.prompt_tokens + self.tokens
-        with self._session._lock:
+        tokens, loaded = self.prompt_tokens + self.tokens, loaded_model(self._session)
+        with loaded.lock:
             # Since the last step, another generation or the caller may have used the cache, or reset it.
-            is_ours = self._left_at == self._session._state_changes
+            is_ours = self._left_at == loaded.state_changes
             logits = decode(self._session, tokens[-1], len(tokens) - 1) if is_ours else prefill(self._session, tokens)
-            self._left_at = self._session._state_changes
+            self._left_at = loaded.state_changes
             return logits

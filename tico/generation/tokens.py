@@ -10,15 +10,16 @@ from torch import Tensor
 
 from tico.errors import DeviceError, InputError
 from tico.generation.settings import settings_of
-from tico.runtime.session import Session
+from tico.runtime.session import Session, loaded_model
 
 _tensor = partial(torch.tensor, device="cpu")
 
 
 def prefill(session: Session, tokens: Sequence[int]) -> Tensor:
     """Fill the cache from its start, a block at a time. Returns the logits that follow the last token."""
-    block = session._model.entries["prefill"].graph.inputs[0].static_shape[1]
-    latest = settings_of(session._model).cache_size - block
+    model = loaded_model(session).model
+    block = model.entries["prefill"].graph.inputs[0].static_shape[1]
+    latest = settings_of(model).cache_size - block
     for start in range(0, len(tokens), block):
         start = min(start, latest)  # a block that would overhang the cache repeats some tokens instead
         part = list(tokens[start : start + block])

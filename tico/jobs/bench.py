@@ -1,6 +1,5 @@
 """`tt-export run --bench`."""
 
-import os
 import statistics
 from collections.abc import Sequence
 from time import perf_counter
@@ -9,33 +8,31 @@ import torch
 from torch import Tensor
 
 from tico.ir import Entry
-from tico.runtime.session import Session
+from tico.runtime.card import is_simulated
+from tico.runtime.loaded import LoadedModel
+from tico.runtime.registry import DEVICES
 
 _WARM_UP_RUNS = 3  # the first compiles kernels, the second captures a trace
 
-_MEANINGS = {
-    "mock": "This is host time only: the mock runs no kernel and reads nothing back.",
-    "emulator": "The emulator computes on this machine's CPU, so its time says nothing of a card.",
-    "simulator": "The simulator computes on this machine's CPU, so its time says nothing of a card.",
-}
 
-
-def bench(session: Session, entry: Entry, inputs: Sequence[Tensor], runs: int) -> list[str]:
+def bench(loaded: LoadedModel, entry: Entry, inputs: Sequence[Tensor], runs: int) -> list[str]:
     """Lines about the time from inputs on the host to outputs on the host."""
-    seconds = [_timed_run(session, entry, inputs) for _ in range(_WARM_UP_RUNS + runs)][_WARM_UP_RUNS:]
+    seconds = [_timed_run(loaded, entry, inputs) for _ in range(_WARM_UP_RUNS + runs)][_WARM_UP_RUNS:]
     low, median, high = min(seconds), statistics.median(seconds), max(seconds)
     rate = runs / sum(seconds)
     throughput = f"{rate:,.1f} runs/s" if rate >= 1 else f"{rate:.3g} runs/s"
     if inputs and inputs[0].ndim > 1 and (batch := len(inputs[0])) > 1:
         throughput += f"; {rate * batch:,.1f} samples/s, if the first dimension ({batch}) is the batch"
-    kind = "simulator" if session.device == "ttnn" and os.environ.get("TT_METAL_SIMULATOR") else session.device
+    kind = "simulator" if loaded.capabilities.is_card and is_simulated() else loaded.device
     notes = [
-        _MEANINGS.get(kind),
+        DEVICES[kind].timing or None,
         entry.graph.state_before and "Each run starts from the saved state.",
-        session._options.timeout and kind in (*_MEANINGS, "ttnn") and "--timeout waits for each call, which is slower.",
+        loaded.options.timeout
+        and loaded.capabilities.runs_programs
+        and "--timeout waits for each call, which is slower.",
     ]
     return [
-        f"Timed {runs} run{'s' * (runs > 1)} on {_setting(session, kind)}, after {_WARM_UP_RUNS} to warm up",
+        f"Timed {runs} run{'s' * (runs > 1)} on {_setting(loaded, kind)}, after {_WARM_UP_RUNS} to warm up",
         f"  latency     median {time_text(median)}, from {time_text(low)} to {time_text(high)}",
         f"  throughput  {throughput}",
         *(note for note in notes if isinstance(note, str)),
@@ -46,17 +43,17 @@ def time_text(seconds: float) -> str:
     return f"{seconds:,.2f} s" if seconds >= 1 else f"{seconds * 1e3:.{1 if seconds >= 0.1 else 3}f} ms"
 
 
-def _timed_run(session: Session, entry: Entry, inputs: Sequence[Tensor]) -> float:
+def _timed_run(loaded: LoadedModel, entry: Entry, inputs: Sequence[Tensor]) -> float:
     if entry.graph.state_before:  # or a cache would fill up
-        session.reset()
+        loaded.reset()
     start = perf_counter()
-    session._run_flat(entry, inputs)
+    loaded.run(entry, inputs)
     return perf_counter() - start
 
 
-def _setting(session: Session, kind: str) -> str:
-    options = session._backend.options
-    if kind not in (*_MEANINGS, "ttnn"):
+def _setting(loaded: LoadedModel, kind: str) -> str:
+    options = loaded.options
+    if not loaded.capabilities.runs_programs:
         threads = torch.get_num_threads()
         return f"{kind} ({threads} thread{'s' * (threads > 1)})"
     details = [str(options.arch), options.precision + " with overrides" * bool(options.overrides)]

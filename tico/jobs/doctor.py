@@ -5,9 +5,7 @@ import os
 import platform
 import subprocess
 import sys
-from collections.abc import Callable
 from contextlib import closing, suppress
-from functools import partial
 from importlib import metadata
 from typing import Any
 
@@ -22,7 +20,8 @@ from tico.runtime import disk_cache, driver, sfpi
 from tico.runtime.backend import Options
 from tico.runtime.card import card_present, is_simulated, open_card
 from tico.runtime.device import RESET_ADVICE
-from tico.runtime.session import load
+from tico.runtime.load import load
+from tico.runtime.registry import DEVICES
 from tico.runtime.simulator import installation
 from tico.runtime.ttnn_device import ttnn_directory
 from tico.support.terminal import doing, table
@@ -34,8 +33,6 @@ _PACKAGES = {
     "transformers": ("hf: models", 'pip install ".[hf]"'),
     "ai-edge-litert": ("running .tflite files on LiteRT", 'pip install ".[litert]"'),
 }
-_PROCESSES = (("cpu", "emulator", "ttnn"), ("mock", "simulator"))
-"""ttnn chooses between its mock and a chip once in a process."""
 _SECONDS = 300
 _OPENING_SECONDS = 30
 _MARK = "tico-doctor"
@@ -61,38 +58,33 @@ def _addition(device: str, **options: Any) -> tuple[str, str]:
         return "yes", f"the real ttnn accepts calls for a {arch}; it gives no numbers"
     if not torch.equal(result, numbers + numbers):
         return "no", "it runs, but an addition comes out wrong"
-    chip = "simulated " * (device == "simulator" or is_simulated())
-    return "yes", "an addition comes out right" + (f", on a {chip}{arch}" if device in ("simulator", "ttnn") else "")
+    chip = "simulated " * (not DEVICES[device].is_card or is_simulated())
+    return "yes", "an addition comes out right" + f", on a {chip}{arch}" * DEVICES[device].runs_kernels
 
 
-def _try_card(device_id: int | None) -> tuple[str, str]:
+def _try_card(device: str, device_id: int | None) -> tuple[str, str]:
     """A card that another process holds is left alone."""
     if card_present() and not is_simulated() and (busy := driver.busy_text(driver.chosen_cards(device_id))):
         if device_id is not None or (free := driver.free_card()) is None:
             return "busy", f"{busy}. That may be someone else's work, so the card was not tried."
         device_id = free.device_id
     with closing(open_card(Options(timeout=_OPENING_SECONDS, device_id=device_id))):
-        works, how = _addition("ttnn")
+        works, how = _addition(device)
     return works, how if device_id is None else f"{how} (card {device_id})"
 
 
-def _try_simulator() -> tuple[str, str]:
-    arch, chips = next(iter(_simulated_boards()), ("wormhole", 1))
-    return _addition("simulator", arch=arch, mesh=(1, chips))
-
-
 def _try(device: str, device_id: int | None) -> tuple[str, str]:
-    attempts: dict[str, Callable[[], tuple[str, str]]] = {
-        "ttnn": partial(_try_card, device_id),
-        "simulator": _try_simulator,
-    }
     try:
-        return attempts.get(device, partial(_addition, device))()
+        if DEVICES[device].is_card:
+            return _try_card(device, device_id)
+        if DEVICES[device].runs_kernels and (boards := _simulated_boards()):
+            return _addition(device, arch=boards[0][0], mesh=(1, boards[0][1]))
+        return _addition(device)
     except TicoError as error:
         return "no", " ".join(str(error).split())
 
 
-def _device_rows(devices: tuple[str, ...], device_id: int | None) -> list[list[str]]:
+def _device_rows(devices: list[str], device_id: int | None) -> list[list[str]]:
     doing(f"Trying {', '.join(devices)}")
     command = [sys.executable, "-m", __name__, json.dumps(device_id), *devices]
     try:
@@ -100,7 +92,7 @@ def _device_rows(devices: tuple[str, ...], device_id: int | None) -> list[list[s
         last = "".join(child.stderr.decode(errors="replace").strip().splitlines()[-1:])
         output, failure = child.stdout, f"the attempt ended with status {child.returncode}: {last}"
     except subprocess.TimeoutExpired as expired:
-        advice = f" {RESET_ADVICE}" * ("ttnn" in devices and not is_simulated())
+        advice = f" {RESET_ADVICE}" * (any(DEVICES[name].is_card for name in devices) and not is_simulated())
         output, failure = expired.stdout or b"", f"no answer in {_SECONDS} s.{advice}"
     lines = (line.split("\t") for line in output.decode(errors="replace").splitlines())
     found = {fields[1]: fields[1:] for fields in lines if fields[0] == _MARK}
@@ -178,7 +170,9 @@ def _cache_line() -> str:
 
 
 def diagnosis(device_id: int | None = None) -> str:
-    devices = [row for group in _PROCESSES for row in _device_rows(group, device_id)]
+    # A card gets a process to itself, since ttnn chooses between its mock and a chip only once.
+    groups = ([name for name in DEVICES if DEVICES[name].is_card is is_card] for is_card in (False, True))
+    devices = [row for group in groups for row in _device_rows(group, device_id)]
     parts = [
         f"tt-export {__version__}, Python {platform.python_version()}, {platform.system()} {platform.machine()}",
         table(["package", "version", "needed for"], map(_package_row, _PACKAGES)),

@@ -18,12 +18,14 @@ from tico.generation.text import tokenizer_of
 from tico.generation.tokens import decode, prefill
 from tico.jobs.export import Mismatch
 from tico.loading.subject import Subject
-from tico.runtime.session import load
+from tico.runtime.choice import choose_device, require_numbers
+from tico.runtime.loaded import LoadedModel
+from tico.runtime.registry import DEVICES
+from tico.runtime.session import Session
 from tico.support.files import staged
 from tico.support.terminal import doing
 from tico.verification.compare import TOLERANCES, Tolerance, compare, given_bounds
-from tico.verification.golden import Verification
-from tico.verification.kernels import add_kernels, checking_calls, runs_kernels
+from tico.verification.kernels import add_kernels, checking_calls
 from tico.verification.report import Report
 from tico.verification.trial import tolerance_name
 
@@ -55,9 +57,10 @@ def check_generation(
 
     With `layers`, each call that real kernels make is compared with the emulator.
     """
-    if device == "mock" or not hasattr(module, "can_generate"):
-        raise InputError("A file for generation is compared with its Hugging Face model, on a device with numbers.")
-    model = open_model(path, fold=device != "cpu")
+    if not hasattr(module, "can_generate"):
+        raise InputError("A file for generation is compared with its Hugging Face model.")
+    require_numbers(device := choose_device(device), "compare")
+    model = open_model(path, fold=not DEVICES[device].is_reference)
     count = min(_PROMPT_TOKENS + _DECODED_TOKENS, settings_of(model).cache_size)
     prompt = max(1, count - _DECODED_TOKENS)
     ids = ordinary_tokens(tokenizer_of(model), count)
@@ -72,12 +75,13 @@ def check_generation(
         with InFloat32():
             noise = 2 * float((forward() - expected).abs().mean())
     doing(f"Running the file on {device}")
-    with load(CircleModel(model), device, **options) as session, checking_calls(session, layers) as checks:
-        if layers and not runs_kernels(session):
-            raise InputError("For a file for generation, --layers compares kernels: use --device simulator or ttnn.")
+    if layers and not DEVICES[device].runs_kernels:
+        raise InputError("For a file for generation, --layers compares kernels: use --device simulator or ttnn.")
+    with LoadedModel(model, device, **options) as loaded, checking_calls(loaded, layers) as checks:
+        session = Session(loaded)
         first = prefill(session, ids[:prompt].tolist())
         later = torch.stack([decode(session, int(ids[place]), place) for place in range(prompt, count)])
-    precisions = Verification._precisions(session)
+    precisions = loaded.precisions
     tolerance = Tolerance(**given_bounds(TOLERANCES[tolerance_name(model, precisions)]) | given_bounds(tolerance))
     pairs = {"prefill": (first, expected[0]), "decode": (later, expected[1:])}
     outputs = [compare(name, *pair, tolerance, noise) for name, pair in pairs.items()]

@@ -24,6 +24,7 @@ from tico.runtime.choice import check_device_id, checked_options
 from tico.runtime.device import Device
 from tico.runtime.inputs import graph_for, sizes_of
 from tico.runtime.mock import mock_environment, open_mock
+from tico.runtime.registry import DEVICES
 from tico.runtime.simulator import open_simulator
 from tico.runtime.simulator.installation import simulator_environment
 from tico.runtime.ttnn_device import ttnn_directory
@@ -55,9 +56,9 @@ def repro_file(
         ttnn_directory(device)
     options = checked_options(open_model(path), **given)
     check_device_id(device, options)
-    if device in ("simulator", "ttnn") and open_model(path).main.graph.inputs and not inputs:
+    if DEVICES[device].runs_kernels and open_model(path).main.graph.inputs and not inputs:
         raise InputError(f"Zeros would hide wrong results, so --device {device} needs inputs. Give them with -i.")
-    if device == "ttnn":
+    if DEVICES[device].is_card:
         options = replace(options, arch=options.arch or card_arch(options))
     program, _ = _lowered(path, inputs, options)
     found = [fallback_problem(step, options.precision, with_weights) for step in program.host_steps]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tico.circle.expressions import Expressions
-from tico.circle_model import CircleModel, open_model
+from tico.circle_model import open_model
 from tico.errors import DeviceError, InputError
 from tico.ir import Entry, Model
 from tico.ir.dims import Symbol, as_linear, substitute
@@ -20,8 +20,9 @@ from tico.lowering.mesh import lower_for_mesh
 from tico.runtime.backend import Options
 from tico.runtime.choice import checked_options
 from tico.runtime.inputs import describe, graph_for, sizes_of
+from tico.runtime.loaded import LoadedModel
 from tico.runtime.mock import open_mock
-from tico.runtime.session import Session, load
+from tico.runtime.registry import DEVICES
 from tico.runtime.sfpi import find_sfpi, wanted_version
 from tico.runtime.ttnn_device import ttnn_directory
 from tico.support.files import refuse_overwriting
@@ -38,29 +39,29 @@ def run_file(
     model = open_model(path)
     entry = model.main
     if output is not None:
-        if options["device"] == "mock":
+        if options["device"] in DEVICES and not DEVICES[options["device"]].gives_numbers:
             raise InputError("The mock gives no numbers to save. Leave -o out, or use --device emulator.")
         refuse_overwriting(output, [path, *input_files(inputs)])
         check_output_path(output, len(entry.output_names))
     is_made_up = bool(bench_runs and entry.graph.inputs and not inputs)
     tensors = _made_up_inputs(entry, 1) if is_made_up else read_inputs(entry.graph.inputs, inputs)
-    with load(CircleModel(model), **options) as session:
+    with LoadedModel(model, **options) as loaded:
         try:
-            outputs = session._run_flat(entry, tensors)
+            outputs = loaded.run(entry, tensors)
         except InputError:
             if not is_made_up:
                 raise
-            session.reset()
+            loaded.reset()
             tensors = _made_up_inputs(entry, 0)  # 1 is no index of a table with one row, and 0 no divisor
-            outputs = session._run_flat(entry, tensors)
+            outputs = loaded.run(entry, tensors)
         results = dict(zip(entry.output_names, outputs))
         if output is not None:
             write_tensors(output, results)
-        lines = [f"Ran on {session.device}", *(f"  {name}: {_summary(tensor)}" for name, tensor in results.items())]
+        lines = [f"Ran on {loaded.device}", *(f"  {name}: {_summary(tensor)}" for name, tensor in results.items())]
         if is_made_up:
             shapes = ", ".join(f"{x.name}: {describe(tensor)}" for x, tensor in zip(entry.graph.inputs, tensors))
             lines.insert(0, f"No inputs were given, so they are made up, with seeded random floats: {shapes}")
-        return lines + (bench(session, entry, tensors, bench_runs) if bench_runs else [])
+        return lines + (bench(loaded, entry, tensors, bench_runs) if bench_runs else [])
 
 
 def _made_up_inputs(entry: Entry, integer: int) -> list[Tensor]:
@@ -118,20 +119,20 @@ class CheckFailed(DeviceError):
     """ttnn refused a call, or an operator needs the host where that is forbidden."""
 
 
-def check_file(path: str, look: Callable[[Session], None] = lambda session: None, **options: Any) -> dict[str, Any]:
+def check_file(path: str, look: Callable[[LoadedModel], None] = lambda session: None, **options: Any) -> dict[str, Any]:
     """The session's report after one run on the mock. `look` sees the session before it is closed."""
     model = open_model(path)
     ttnn_directory("mock")  # a missing ttnn is no verdict on the model
     try:
-        with load(CircleModel(model), device="mock", **options) as session:
+        with LoadedModel(model, device="mock", **options) as loaded:
             reports = {}
             for name, entry in reversed(model.entries.items()):  # the first last, for `look`
-                session._run_flat(entry, blank_inputs(entry))
-                reports[name] = session.report()
-            figures = session.report()
+                loaded.run(entry, blank_inputs(entry))
+                reports[name] = loaded.report()
+            figures = loaded.report()
             if len(reports) > 1:
                 figures["entries"] = {name: reports[name] for name in model.entries}
-            look(session)
+            look(loaded)
             return figures
     except DeviceError as error:
         raise CheckFailed(error) from error

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tico.circle_model import CircleModel, open_model
+from tico.circle_model import open_model
 from tico.errors import InputError, TicoError
 from tico.generation.settings import TOPIC as GENERATION
 from tico.ir import Model
@@ -19,8 +19,8 @@ from tico.lowering import lower
 from tico.lowering.program import Program, Step
 from tico.runtime.choice import checked_options
 from tico.runtime.inputs import graph_for, sizes_of
-from tico.runtime.program_backend import ProgramRunner
-from tico.runtime.session import Session, load
+from tico.runtime.loaded import LoadedModel
+from tico.runtime.program_runner import ProgramRunner
 from tico.support.files import require_writable, writing
 from tico.support.terminal import doing
 from tico.verification.compare import Tolerance
@@ -64,11 +64,11 @@ def verify_file(
     return report
 
 
-def _launches(session: Session) -> tuple[Program, Counter[Step]]:
+def _launches(loaded: LoadedModel) -> tuple[Program, Counter[Step]]:
     """Of a session on the mock that has run once."""
-    runner = session._latest()
+    runner = loaded.latest_runner()
     assert isinstance(runner, ProgramRunner)
-    executor, counts = runner._open_executor(), Counter[Step]()
+    executor, counts = runner.open_executor(), Counter[Step]()
     total = executor.device.launch_count() or 0
 
     def hook(step: Step, _: object) -> None:
@@ -76,7 +76,7 @@ def _launches(session: Session) -> tuple[Program, Counter[Step]]:
         before, total = total, executor.device.launch_count() or 0
         counts[step] = total - before
 
-    runner.run(blank_inputs(session._model.main), hook)
+    runner.run(blank_inputs(loaded.model.main), hook)
     return executor.program, counts
 
 
@@ -85,8 +85,8 @@ def _estimate(path: str, options: Mapping[str, Any]) -> Report:
     model, generator = open_model(path), torch.Generator().manual_seed(0)
     inputs = [x.normal_(generator=generator) if x.is_floating_point() else x.fill_(1) for x in blank_inputs(model.main)]
     try:
-        with load(CircleModel(model), "cpu") as session:
-            results = dict(zip(model.main.output_names, session._run_flat(model.main, inputs)))
+        with LoadedModel(model, "cpu") as loaded:
+            results = dict(zip(model.main.output_names, loaded.run(model.main, inputs)))
         verification = Verification(
             path, {**options, "device": "emulator", "mesh": None, "parallel": "data"}, layers=True
         )
@@ -103,7 +103,7 @@ def _estimate(path: str, options: Mapping[str, Any]) -> Report:
 def check_with_page(path: str, html: str, **options: Any) -> dict[str, Any]:
     require_writable(html)
     counted: list[Any] = []
-    figures = check_file(path, lambda session: counted.extend(_launches(session)), **options)
+    figures = check_file(path, lambda loaded: counted.extend(_launches(loaded)), **options)
     doing("Estimating the error on the emulator")
     verdict = f"The real ttnn accepted every call, on its mock {figures['arch']}"
     _save_page(html, render(os.path.basename(path), verdict, _estimate(path, options), *counted))

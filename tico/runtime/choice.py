@@ -2,7 +2,6 @@
 
 import sys
 from dataclasses import replace
-from importlib import import_module
 from typing import Any
 
 from tico.errors import InputError
@@ -10,15 +9,7 @@ from tico.ir import Model
 from tico.lowering.target import ARCHITECTURES
 from tico.precision import DEFAULT, Precision, formats_for
 from tico.runtime.backend import Backend, Options
-
-DEVICES = {
-    "cpu": ("tico.runtime.cpu", "CpuBackend"),
-    "litert": ("tico.runtime.litert", "LiteRtBackend"),
-    "emulator": ("tico.runtime.program_backend", "EmulatorBackend"),
-    "mock": ("tico.runtime.program_backend", "MockBackend"),
-    "simulator": ("tico.runtime.program_backend", "SimulatorBackend"),
-    "ttnn": ("tico.runtime.program_backend", "TtnnBackend"),
-}
+from tico.runtime.registry import DEVICES
 
 
 def _require_one_of(name: str, given: object, choices: tuple[object, ...]) -> None:
@@ -38,7 +29,7 @@ def checked_options(model: Model, precision: Precision = DEFAULT, **others: Any)
 
 
 def check_device_id(device: str, options: Options) -> None:
-    if options.device_id is not None and device != "ttnn":
+    if options.device_id is not None and not DEVICES[device].is_card:
         raise InputError(
             f'device_id chooses a card, and the {device} device has none. Use device="ttnn", or leave it out.'
         )
@@ -68,5 +59,9 @@ def choose_device(device: str) -> str:
 
 def open_backend(device: str, model: Model, options: Options) -> Backend:
     check_device_id(device, options)
-    module, name = DEVICES[device]
-    return getattr(import_module(module), name)(model, options)
+    return DEVICES[device].backend_class()(model, options)
+
+
+def require_numbers(device: str, purpose: str) -> None:
+    if device in DEVICES and not DEVICES[device].gives_numbers:
+        raise InputError(f'The {device} gives no numbers to {purpose}. Use device="emulator", or `tt-export check`.')

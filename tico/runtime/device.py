@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 from tico.errors import DeviceError, TicoWarning
 from tico.lowering.program import Call, Program, Weight
 from tico.lowering.specs import Spec
+from tico.support.terminal import Heartbeat
 
 if TYPE_CHECKING:
     import torch
@@ -67,8 +68,10 @@ class Device(ABC):
     name: str
     arch: str
     gives_numbers = True
-    runs_kernels = True
-    """Whether ttnn's own kernels compute its numbers."""
+    uploads_shards = False
+    """Whether an upload can stand in for a tensor whose shards ttnn picked."""
+    heartbeat: Heartbeat | None = None
+    """A device that takes seconds for a call has one, on which the executor says which call it is at."""
     ttnn_version = TESTED_TTNN
     """The version that runs the calls, or that the emulator stands for."""
 

@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import count
 from operator import length_hint
-from threading import Event
 from typing import Any
 
 import torch
@@ -53,8 +52,8 @@ def describe(step: Step) -> str:
     return f"{action}\n  from {place}  {step.source.text}".rstrip() if place else action
 
 
-def _announced(event: Event, action: Action, slots: Slots) -> None:
-    event.set()
+def _announced(announce: Callable[[], None], action: Action, slots: Slots) -> None:
+    announce()
     action(slots)
 
 
@@ -79,6 +78,7 @@ class Executor:
         self._calls = CallRows(self.slot)
         self.plan: Plan = [(step, self._bind(step)) for step in program.steps]
         self._watch_states()
+        self._show_progress()
         self._rows = rows_of(action for _, action in self.plan)
         self._inputs = [self.slot[tensor] for tensor in program.inputs]
         self._outputs = [self.slot[tensor] for tensor in program.outputs]
@@ -181,8 +181,16 @@ class Executor:
         buffers = Buffers(self.program.calls if states else ())
         for place, (step, action) in enumerate(self.plan if states else ()):
             if isinstance(step, Call) and (written := written_operand(step)) and buffers.owner(written) in states:
-                self.plan[place] = step, partial(_announced, self._store.state_written, action)
+                self.plan[place] = step, partial(_announced, self._store.state_written.set, action)
                 return
+
+    def _show_progress(self) -> None:
+        if (heartbeat := self.device.heartbeat) is None:
+            return
+        calls = [(place, step) for place, (step, _) in enumerate(self.plan) if isinstance(step, Call)]
+        for number, (place, call) in enumerate(calls, 1):
+            subject = f"call {number} of {len(calls)}, {call.function} {format_source(call.source)}".strip()
+            self.plan[place] = call, partial(_announced, partial(heartbeat.beat, subject), self.plan[place][1])
 
     def _lasting_slots(self) -> Slots:
         lasting: dict[int, Any] = {}

@@ -15,7 +15,7 @@ from tico.lowering.mesh.axes import Split
 from tico.lowering.shards import Shards, on_chip
 from tico.runtime.backend import Observer, Options
 from tico.runtime.executor import Hook
-from tico.runtime.program_backend import ProgramRunner
+from tico.runtime.program_runner import ProgramRunner
 from tico.runtime.store import Store
 
 

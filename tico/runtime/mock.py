@@ -16,15 +16,13 @@ import shutil
 import struct
 import subprocess
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from tico.errors import DeviceError, InputError
-from tico.lowering.listing import format_source
-from tico.lowering.program import Call, Program
+from tico.lowering.target import target_of
 from tico.runtime.boards import BOARDS, Board
 from tico.runtime.device import Handle
 from tico.runtime.sfpi import COMPILER, compiling_variables, link_runtime_files
@@ -34,7 +32,7 @@ from tico.support.terminal import Heartbeat
 
 
 class Mock(TtnnDevice):
-    gives_numbers = runs_kernels = False
+    gives_numbers = False
 
     def __init__(self, board: Board, compiles: bool = False) -> None:
         package = ttnn_directory("mock")
@@ -51,26 +49,7 @@ class Mock(TtnnDevice):
         }
         super().__init__("mock", variables, mesh=(1, board.chips))
         self.compiles = compiles
-        self._heartbeat = Heartbeat("Compiling kernels")
-        self._places: dict[Call, str] = {}
-
-    def adapted(self, program: Program) -> Program:
-        if self.compiles:
-            calls = program.calls
-            self._places = {call: f"call {place} of {len(calls)}" for place, call in enumerate(calls, 1)}
-        return super().adapted(program)
-
-    def bind(self, call: Call) -> tuple[Callable[..., Any], list[Any], dict[str, Any]]:
-        function, args, kwargs = super().bind(call)
-        if not self.compiles:
-            return function, args, kwargs
-        activity = f"Compiling {self._places.get(call, 'a call')}, {call.function} {format_source(call.source)}"
-
-        def announced(*args: Any, **kwargs: Any) -> Any:
-            self._heartbeat.beat(activity.strip())
-            return function(*args, **kwargs)
-
-        return announced, args, kwargs
+        self.heartbeat = Heartbeat("Compiling") if compiles else None
 
     # Nothing answers a read on the mock: each stays in a queue with its buffer, and ttnn hangs once that is full.
 
@@ -94,7 +73,7 @@ def open_mock(
     arch: str | None = None, mesh: tuple[int, int] = (1, 1), fabric: bool = False, compiles: bool = False
 ) -> TtnnDevice:
     """Without `arch`: the mock that this process already has, or else a Wormhole."""
-    board = BOARDS.get((arch or "wormhole", mesh[1]))
+    board = BOARDS.get((target_of(arch).arch, mesh[1]))
     if board is None or mesh[0] != 1:
         raise InputError('The only mesh that the mock has is (1, 2), of Wormholes. Use that, or device="emulator".')
     device = shared_device("mock", lambda: (Mock if board.chips == 1 else MockMesh)(board, compiles), mesh, fabric)
@@ -115,7 +94,7 @@ def open_mock(
 
 def mock_environment(arch: str | None = None) -> dict[str, str]:
     """For a child process that opens ttnn by itself. It holds for as long as this process lives."""
-    return {"LOGURU_LEVEL": "WARNING", **Mock(BOARDS[arch or "wormhole", 1]).child_environment()}
+    return {"LOGURU_LEVEL": "WARNING", **Mock(BOARDS[target_of(arch).arch, 1]).child_environment()}
 
 
 def run_on_mock(command: Sequence[str], arch: str | None = None) -> int:

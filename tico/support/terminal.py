@@ -52,18 +52,18 @@ class Heartbeat:
     _SECONDS_BETWEEN_LINES = 20
     _PAUSE_SECONDS = 10
 
-    def __init__(self, activity: str) -> None:
-        self._activity = activity
+    def __init__(self, verb: str, subject: str = "") -> None:
+        self._verb, self._subject = verb, subject
         self._last_beat = self._last_line = time.monotonic()
 
-    def beat(self, activity: str | None = None) -> None:
+    def beat(self, subject: str | None = None) -> None:
         """Call it at least once a second while the work goes on."""
-        self._activity, now = activity or self._activity, time.monotonic()
+        self._subject, now = subject or self._subject, time.monotonic()
         if now - self._last_beat > self._PAUSE_SECONDS:  # new work starts after a pause
             self._last_line = now
         self._last_beat = now
         if _status.get() is not None:
-            doing(self._activity)
+            doing(f"{self._verb} {self._subject}")
         elif now - self._last_line >= self._SECONDS_BETWEEN_LINES:
             self._last_line = now
-            print(f"tico: {self._activity}", file=sys.stderr, flush=True)
+            print(f"tico: {self._verb} {self._subject}", file=sys.stderr, flush=True)

@@ -19,6 +19,7 @@ from tico.passes import PassBase, registry
 from tico.passes.core.editing import is_functional
 from tico.passes.core.manager import run_passes
 from tico.rewrites import simplify
+from tico.runtime.registry import DEVICES
 from tico.support.terminal import doing
 from tico.verification.compare import Tolerance, compare
 from tico.verification.layers import compare_layers, first_wrong
@@ -75,7 +76,7 @@ def _wrong_rewrite(works: Callable[[], bool]) -> tuple[Rewrite, Node] | None:
 def blame_device(trial: Trial, model: Model, place: Divergence) -> Divergence:
     """For a file that is right on cpu and wrong on a ttnn device. Every further run is on the emulator."""
     emulated = trial.on(device="emulator")
-    if trial.options["device"] != "emulator" and emulated.passes(model):
+    if DEVICES[trial.options["device"]].runs_kernels and emulated.passes(model):
         why = "the file is right on cpu and on the emulator, so ttnn computes this call otherwise than expected"
         return _blamed(place, "device", "", why)
     if found := _wrong_rewrite(lambda: emulated.passes(model)):
@@ -178,8 +179,8 @@ class Export:
         return None
 
     def _first_wrong(self, model: Model) -> Divergence:
-        with self.trial.opened(model) as session:
-            layers = compare_layers(session, self.trial.expected.inputs, self.reference[1], self.trial.tolerance)
+        with self.trial.opened(model) as loaded:
+            layers = compare_layers(loaded, self.trial.expected.inputs, self.reference[1], self.trial.tolerance)
         return located(first_wrong(layers))
 
     def blame(self, place: Divergence) -> Divergence:

@@ -11,14 +11,16 @@ from tico.errors import InputError
 from tico.ir import Model
 from tico.passes import PassBase
 from tico.precision import DEFAULT, Precision
-from tico.runtime.session import Session, load
+from tico.runtime.choice import choose_device, require_numbers
+from tico.runtime.loaded import LoadedModel
+from tico.runtime.registry import DEVICES
 from tico.support.arguments import Examples, as_call
 from tico.support.files import PathLike
 from tico.support.terminal import doing
 from tico.verification.blame import Export, blame_device, located
 from tico.verification.compare import Tolerance
 from tico.verification.expected import Expected, StructureDiffers, load_golden, rounding_noise, run_module
-from tico.verification.kernels import CallCheck, add_kernels, checking_calls, runs_kernels
+from tico.verification.kernels import CallCheck, add_kernels, checking_calls
 from tico.verification.layers import compare_layers, first_wrong, walk_graph
 from tico.verification.reference import Tensors, recapture, record
 from tico.verification.report import Report
@@ -42,11 +44,11 @@ class Verification:
     """Those that made the file, where it is known that they were not just the registered ones."""
 
     def __post_init__(self) -> None:
-        if self.options["device"] == "mock":
-            raise InputError('The mock gives no numbers to compare. Use device="emulator", or `tt-export check`.')
+        self.options = {**self.options, "device": choose_device(self.options["device"])}
+        require_numbers(self.options["device"], "compare")
         if not isinstance(self.tolerance, Tolerance | None):
             raise InputError(f"tolerance is {self.tolerance!r}. Give a tico.Tolerance, as Tolerance(rel_l2=0.05).")
-        self.model = self._read(fold=self.options["device"] != "cpu")
+        self.model = self._read(fold=not DEVICES[self.options["device"]].is_reference)
         self.module: torch.nn.Module | None = None
         self.examples: Examples = ((), {})
         self.expected: Expected | None = None
@@ -77,18 +79,18 @@ class Verification:
         """Without `blame`, a failure is located but its cause is not sought."""
         self.expected = expected
         doing(f"Running the file on {self.options['device']}")
-        with load(CircleModel(self.model), **self.options) as session:
-            precisions = self._precisions(session)
+        with LoadedModel(self.model, **self.options) as loaded:
+            precisions = loaded.precisions
             trial = Trial(
                 expected,
                 self.model.main.output_names,
                 tolerance_name(self.model, precisions),
                 self.tolerance or Tolerance(),
-                {**self.options, "device": session.device},
+                self.options,
             )
-            outputs, checks = self._run(trial, session)
+            outputs, checks = self._run(trial, loaded)
             strictly = replace(trial, expected=replace(expected, noise={})).judge(outputs)
-            report = Report(session.device, strictly, "", " and ".join(precisions), trial.tolerance)
+            report = Report(loaded.device, strictly, "", " and ".join(precisions), trial.tolerance)
             if not report.passed and self._measure_noise():
                 report.outputs = trial.judge(outputs)
                 report.notes += [
@@ -98,21 +100,21 @@ class Verification:
                 ]
             if self.layers or not report.passed:
                 try:
-                    self._diagnose(report, trial, session, checks, blame)
+                    self._diagnose(report, trial, loaded, checks, blame)
                 except Exception as error:  # the verdict stands without it
                     report.notes.append(f"The diagnosis stopped early. {type(error).__name__}: {error}")
         return report
 
-    def _run(self, trial: Trial, session: Session) -> tuple[list[list[torch.Tensor]], list[CallCheck]]:
+    def _run(self, trial: Trial, loaded: LoadedModel) -> tuple[list[list[torch.Tensor]], list[CallCheck]]:
         """With a trace, the outputs are those of a replay."""
         if self.options.get("trace"):
             # The calls run, and are then captured. Other inputs show a replay that keeps the earlier results.
             others = [x.flip(-1) if x.is_floating_point() and x.ndim else x for x in trial.expected.inputs]
             for _ in range(2):
-                session._run_flat(self.model.main, others)
-                session.reset()
-        with checking_calls(session, self.layers and not self.options.get("trace")) as checks:
-            return trial.run(session), checks
+                loaded.run(self.model.main, others)
+                loaded.reset()
+        with checking_calls(loaded, self.layers and not self.options.get("trace")) as checks:
+            return trial.run(loaded), checks
 
     def _measure_noise(self) -> bool:
         """It takes a run in float64, so it is only done where it may matter."""
@@ -121,26 +123,23 @@ class Verification:
             self.expected.noise = rounding_noise(self.module, self.model, self.examples, self.expected.calls[0])
         return bool(self.expected.noise)
 
-    @staticmethod
-    def _precisions(session: Session) -> list[str]:
-        is_exact = session.device in ("cpu", "litert")
-        return [] if is_exact else list(dict.fromkeys(session._options.formats.values()))
-
-    def _diagnose(self, report: Report, trial: Trial, session: Session, checks: list[CallCheck], blame: bool) -> None:
-        if session.device == "litert":
+    def _diagnose(
+        self, report: Report, trial: Trial, loaded: LoadedModel, checks: list[CallCheck], blame: bool
+    ) -> None:
+        if not loaded.capabilities.shows_layers:
             report.notes.append(_NO_LAYERS)
             return
-        if not checks and runs_kernels(session):
-            session.reset()
-            with checking_calls(session) as checks:
-                trial.run(session)
+        if not checks and loaded.capabilities.runs_kernels:
+            loaded.reset()
+            with checking_calls(loaded) as checks:
+                trial.run(loaded)
         add_kernels(report, checks)
-        if session._options.chips > 1:
+        if loaded.capabilities.runs_programs and loaded.options.chips > 1:
             report.notes.append(_NO_LAYERS_ON_A_MESH)
             return
         doing("Comparing the layers")
         inputs = trial.expected.inputs
-        on_cpu = session.device == "cpu"
+        on_cpu = loaded.capabilities.is_reference
         file = self.model if on_cpu else self._read(fold=False)
         cpu = trial if on_cpu else replace(trial, grade=tolerance_name(file, []), options={"device": "cpu"})
         # A file that is slightly off on cpu is not to blame for what a device makes of it.
@@ -157,7 +156,7 @@ class Verification:
             report.notes.append("Layers on cpu need the model's source: --against." if report else _NEEDS_SOURCE)
             return
 
-        report.layers = compare_layers(session, inputs, tensors, trial.tolerance)
+        report.layers = compare_layers(loaded, inputs, tensors, trial.tolerance)
         if not report.layers:
             report.notes.append("No intermediate value of the file has a counterpart in PyTorch.")
         if report.passed or (report.divergence and file_is_right):

@@ -20,8 +20,8 @@ from tico.lowering.specs import FLOAT32
 from tico.runtime.emulator import Fault, emulated_results, exact_results
 from tico.runtime.emulator.formats import rounded
 from tico.runtime.executor import Read
+from tico.runtime.loaded import LoadedModel
 from tico.runtime.program_backend import ProgramBackend
-from tico.runtime.session import Session
 from tico.verification.compare import Comparison, Tolerance, compare
 from tico.verification.report import Divergence, Kernel, Report
 
@@ -63,17 +63,13 @@ class CallChecker:
         return check_call(call, {x: on_chip(data, chip) for x, data in operands.items()}, results, self.arch)
 
 
-def runs_kernels(session: Session) -> bool:
-    return isinstance(session._backend, ProgramBackend) and session._backend.device.runs_kernels
-
-
 @contextmanager
-def checking_calls(session: Session, wanted: bool = True) -> Iterator[list[CallCheck]]:
+def checking_calls(loaded: LoadedModel, wanted: bool = True) -> Iterator[list[CallCheck]]:
     """Check every call that the session makes in the block, if real kernels run them. No trace is used there."""
-    if not (wanted and runs_kernels(session)):
+    if not (wanted and loaded.capabilities.runs_kernels):
         yield []
         return
-    backend = session._backend
+    backend = loaded.backend
     assert isinstance(backend, ProgramBackend)
     checker = CallChecker(backend.device.arch)
     with backend.watching_calls(checker):

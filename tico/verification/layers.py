@@ -14,8 +14,8 @@ from tico.lowering.listing import format_step, format_type
 from tico.lowering.program import Call, DeviceTensor, Download, HostStep, Step
 from tico.runtime import transfers
 from tico.runtime.inputs import sizes_of
-from tico.runtime.program_backend import ProgramRunner
-from tico.runtime.session import Session
+from tico.runtime.loaded import LoadedModel
+from tico.runtime.program_runner import ProgramRunner
 from tico.verification.compare import Comparison, Tolerance, compare
 from tico.verification.reference import Tensors, counterpart
 from tico.verification.report import Layer
@@ -48,15 +48,15 @@ def walk_graph(
 
 
 def _walk_program(
-    session: Session, inputs: Sequence[Tensor], call: int, wanted: Callable[[Value], bool], visit: Visit
+    loaded: LoadedModel, inputs: Sequence[Tensor], call: int, wanted: Callable[[Value], bool], visit: Visit
 ) -> None:
     """On a ttnn device."""
-    session.reset()
+    loaded.reset()
     for _ in range(call):
-        session._run_flat(session._model.main, inputs)
-    runner = session._latest()
+        loaded.run(loaded.model.main, inputs)
+    runner = loaded.latest_runner()
     assert isinstance(runner, ProgramRunner)
-    executor = runner._open_executor()
+    executor = runner.open_executor()
     device, seen = executor.device, set()
     makers: dict[Any, tuple[Step, ...]] = {}
 
@@ -64,7 +64,7 @@ def _walk_program(
         if not isinstance(tensor, DeviceTensor):
             slots[executor.slot[tensor]] = numbers.reshape(tensor.shape)
         # An upload has zeros in its padding, and the real ttnn cannot be told the sharding that it picked itself.
-        elif tensor.spec.fill in (None, 0) and (tensor.memory.is_interleaved or device.name == "emulator"):
+        elif tensor.spec.fill in (None, 0) and (tensor.memory.is_interleaved or device.uploads_shards):
             data = transfers.to_device(numbers, tensor.spec, "A value of PyTorch's")
             slots[executor.slot[tensor]] = device.upload(data, tensor.spec)
 
@@ -90,10 +90,10 @@ def _walk_program(
             slots.clear()
 
 
-def _walker(session: Session, inputs: Sequence[Tensor], call: int) -> Walk:
-    if session.device == "cpu":
-        return partial(walk_graph, session._model, inputs, call)
-    return partial(_walk_program, session, inputs, call)
+def _walker(loaded: LoadedModel, inputs: Sequence[Tensor], call: int) -> Walk:
+    if not loaded.capabilities.runs_programs:
+        return partial(walk_graph, loaded.model, inputs, call)
+    return partial(_walk_program, loaded, inputs, call)
 
 
 def _described(steps: Sequence[Step]) -> tuple[str, ...]:
@@ -127,11 +127,11 @@ def _layers(walk: Walk, tensors: Tensors, tolerance: Tolerance) -> list[Layer]:
 
 
 def compare_layers(
-    session: Session, inputs: Sequence[Tensor], calls: Sequence[Tensors], tolerance: Tolerance
+    loaded: LoadedModel, inputs: Sequence[Tensor], calls: Sequence[Tensors], tolerance: Tolerance
 ) -> list[Layer]:
     """In the order in which they are computed, for the first of the calls in which one is off, or else the last."""
     for call, tensors in enumerate(calls):
-        layers = _layers(_walker(session, inputs, call), tensors, tolerance)
+        layers = _layers(_walker(loaded, inputs, call), tensors, tolerance)
         if first_wrong(layers):
             break
     return layers

@@ -11,12 +11,11 @@ import torch
 from torch import Tensor
 
 from tico.circle import read_model, write_model
-from tico.circle_model import CircleModel
 from tico.errors import TicoWarning
 from tico.ir import DType, Model
 from tico.runtime.emulator import Emulator
+from tico.runtime.loaded import LoadedModel
 from tico.runtime.program_backend import ProgramBackend
-from tico.runtime.session import Session, load
 from tico.verification.compare import TOLERANCES, Comparison, Tolerance, compare, given_bounds
 from tico.verification.expected import Expected
 
@@ -39,8 +38,8 @@ def tolerance_name(model: Model, precisions: Iterable[str]) -> str:
     return max(["exact", *own, *precisions], key=list(TOLERANCES).index)
 
 
-def _emulator_of(session: Session) -> Emulator:
-    backend = session._backend
+def _emulator_of(loaded: LoadedModel) -> Emulator:
+    backend = loaded.backend
     assert isinstance(backend, ProgramBackend) and isinstance(backend.device, Emulator)
     return backend.device
 
@@ -85,26 +84,26 @@ class Trial:
     def accepts(self, calls: Iterable[Sequence[Tensor]]) -> bool:
         return all(comparison.passed for comparison in self.judge(calls))
 
-    def run(self, session: Session) -> list[list[Tensor]]:
-        return [session._run_flat(session._model.main, self.expected.inputs) for _ in self.expected.calls]
+    def run(self, loaded: LoadedModel) -> list[list[Tensor]]:
+        return [loaded.run(loaded.model.main, self.expected.inputs) for _ in self.expected.calls]
 
     @contextmanager
-    def opened(self, model: Model) -> Iterator[Session]:
+    def opened(self, model: Model) -> Iterator[LoadedModel]:
         """Quietly: the first run has said what goes to the host."""
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", TicoWarning)
-            with load(CircleModel(model), **self.options) as session:
+            with LoadedModel(model, **self.options) as loaded:
                 if self.is_ideal:
-                    _emulator_of(session).is_ideal = True
-                yield session
+                    _emulator_of(loaded).is_ideal = True
+                yield loaded
 
     def passes(self, model: Model) -> bool:
-        with self.opened(model) as session:
-            return self.accepts(self.run(session))
+        with self.opened(model) as loaded:
+            return self.accepts(self.run(loaded))
 
     def on(self, **options: Any) -> "Trial":
-        """The same bounds, run another way."""
-        return replace(self, options={**self.options, **options})
+        """The same bounds, run another way, and on no card."""
+        return replace(self, options={**self.options, "device_id": None, **options})
 
     def unrounded(self) -> "Trial":
         """On the emulator in true float32, where only a wrong Program fails."""

@@ -14,6 +14,7 @@ from tico.lowering.calls import FUNCTIONS, shared_operand, written_operand
 from tico.lowering.calls.table import specs_of
 from tico.lowering.program import Call, DeviceTensor
 from tico.lowering.specs import INT32, TILE, Spec
+from tico.lowering.target import target_of
 from tico.runtime.device import Device
 from tico.runtime.emulator.formats import poison, rounded
 from tico.runtime.emulator.kernels import kernel_of
@@ -68,11 +69,11 @@ class Trace:
 
 class Emulator(Device):
     name = "emulator"
-    runs_kernels = False
+    uploads_shards = True
     is_ideal = False
     """Each call gives its meaning, rounded once. That tells a wrong Program from a kernel's rounding."""
 
-    def __init__(self, arch: str = "wormhole") -> None:
+    def __init__(self, arch: str = target_of().arch) -> None:
         super().__init__()
         self.arch = arch
         self.capturing: Trace | None = None

@@ -12,8 +12,7 @@ from typing import Any
 import torch
 
 from tico.errors import DeviceError
-from tico.lowering.listing import format_source
-from tico.lowering.program import Call, Program
+from tico.lowering.program import Call
 from tico.lowering.specs import Spec
 from tico.runtime.backend import Options
 from tico.runtime.device import Device, DeviceLost, Handle
@@ -25,17 +24,17 @@ from tico.support.terminal import Heartbeat
 
 class Simulator(Device):
     name = "simulator"
+    heartbeat: Heartbeat
 
     def __init__(self, options: Options) -> None:
         super().__init__()
         self.arch = options.target.arch
-        self._heartbeat = Heartbeat("Starting the simulator")
-        self._binding: dict[Call, str] = {}
+        self.heartbeat = Heartbeat("Simulating", "the chip's start")
         self._scratch = tempfile.TemporaryDirectory(prefix="tico-simulator-")
         try:
             environment = simulator_environment(options, Path(self._scratch.name))
             self.ttnn_version = checked_version()
-            self._channel = Channel(environment, Path(self._scratch.name), self._heartbeat.beat)
+            self._channel = Channel(environment, Path(self._scratch.name), self.heartbeat.beat)
         except BaseException:
             self._scratch.cleanup()
             raise
@@ -52,21 +51,14 @@ class Simulator(Device):
     def is_lost(self) -> bool:
         return bool(self._channel.ending)
 
-    def adapted(self, program: Program) -> Program:
-        calls = program.calls
-        self._binding = {call: f"call {place} of {len(calls)}" for place, call in enumerate(calls, 1)}
-        return program
-
     def bind(self, call: Call) -> tuple[Callable[..., Any], list[Any], dict[str, Any]]:
-        activity = f"Simulating {self._binding.get(call, 'a call')}, {call.function} {format_source(call.source)}"
-        return partial(self._call, activity.strip(), call.function), list(call.args), dict(call.kwargs)
+        return partial(self._call, call.function), list(call.args), dict(call.kwargs)
 
-    def _call(self, activity: str, function: str, /, *args: Any, **kwargs: Any) -> Any:
-        self._heartbeat.beat(activity)
+    def _call(self, function: str, /, *args: Any, **kwargs: Any) -> Any:
         return self._channel.request("call", function, args, kwargs)
 
     def upload(self, data: torch.Tensor, spec: Spec) -> Handle:
-        self._heartbeat.beat("Uploading to the simulator")
+        self.heartbeat.beat("an upload")
         return self._channel.request("upload", data, spec)
 
     def write(self, data: torch.Tensor, spec: Spec, target: Handle) -> None:
@@ -89,7 +81,7 @@ class Simulator(Device):
             self._channel.request("end_capture", trace)
 
     def replay(self, trace: Any) -> None:
-        self._heartbeat.beat("Simulating the trace")
+        self.heartbeat.beat("the trace")
         self._channel.request("replay", trace)
 
     def release_trace(self, trace: Any) -> None:

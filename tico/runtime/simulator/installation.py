@@ -23,14 +23,12 @@ class Build:
 
     library: str
     soc_descriptor: str
-    last_core: str
-    """The far corner of the grid that the card computes on. ttnn picks shards and blocks by that grid."""
 
 
 BUILDS = {
-    ("wormhole", 1): Build("libttsim_wh.so", "wormhole_b0_80_arch.yaml", "7,7"),
-    ("wormhole", 2): Build("libttsim_wh_x2.so", "wormhole_b0_80_arch.yaml", "7,6"),
-    ("blackhole", 1): Build("libttsim_bh.so", "blackhole_140_arch.yaml", "10,9"),
+    ("wormhole", 1): Build("libttsim_wh.so", "wormhole_b0_80_arch.yaml"),
+    ("wormhole", 2): Build("libttsim_wh_x2.so", "wormhole_b0_80_arch.yaml"),
+    ("blackhole", 1): Build("libttsim_bh.so", "blackhole_140_arch.yaml"),
 }
 
 
@@ -60,12 +58,14 @@ def simulator_environment(options: Options, scratch: Path) -> dict[str, str]:
     # ttnn looks for the descriptors beside the library, and the user's folder holds the libraries of several chips.
     library = shutil.copyfile(find_library(build), scratch / build.library)
     shutil.copyfile(package / "tt_metal/soc_descriptors" / build.soc_descriptor, scratch / "soc_descriptor.yaml")
+    rows, columns = options.target.grid
     variables = {
         **compiling_variables(package, scratch),
         **WITHOUT_DEBUGGING,
         "TT_METAL_SIMULATOR": str(library),
         "TT_METAL_DISABLE_SFPLOADMACRO": "1",  # an instruction that ttsim lacks
-        "TT_METAL_CORE_GRID_OVERRIDE_TODEPRECATE": build.last_core,
+        # ttnn picks shards and blocks by the grid, and without dispatch cores it would have more than a card has.
+        "TT_METAL_CORE_GRID_OVERRIDE_TODEPRECATE": f"{columns - 1},{rows - 1}",
         "TT_METAL_LOGS_PATH": str(scratch / "logs"),
         "TT_LOGGER_LEVEL": os.environ.get("TT_LOGGER_LEVEL", "off"),
     }
