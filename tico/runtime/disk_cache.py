@@ -49,7 +49,7 @@ def cache_folder() -> Path | None:
 def configured() -> DiskCache | None:
     """The cache of weights that the environment asks for."""
     folder = cache_folder()
-    return folder and DiskCache(folder / "weights", _limit())
+    return None if folder is None else DiskCache(folder / "weights", _limit())
 
 
 def _limit() -> int:
