@@ -22,9 +22,9 @@ import transformers
 
 import tico
 from tests.zoo import ZOO
+from tico.devices.ttnn.chips.mock import open_mock
 from tico.generation.tokens import decode, prefill
-from tico.lowering.program import Upload
-from tico.runtime.mock import open_mock
+from tico.program.steps import Upload
 from tico.runtime.session import loaded_model
 
 PROMPTS = [

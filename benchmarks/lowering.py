@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 import tico
 from benchmarks.memory import disagreements, largest_live_set
 from tests.zoo import ZOO
-from tico.runtime.mock import open_mock
+from tico.devices.ttnn.chips.mock import open_mock
 from tico.runtime.session import loaded_model
 
 MOST_LAUNCHES = {"bert": 140, "vit": 150, "gpt2": 150, "resnet50": 120}

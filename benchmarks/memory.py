@@ -3,10 +3,10 @@
 import math
 from itertools import accumulate
 
-from tico.lowering.calls import shared_operand
-from tico.lowering.program import Call, DeviceTensor, Release
-from tico.lowering.specs import DRAM, TILE, TILE_SIZE, round_up
-from tico.runtime.report import activation_bytes
+from tico.program.calls import shared_operand
+from tico.program.figures import activation_bytes
+from tico.program.specs import DRAM, TILE, TILE_SIZE, round_up
+from tico.program.steps import Call, DeviceTensor, Release
 
 DRAM_ALIGNMENT = {"wormhole": 32, "blackhole": 64}
 

@@ -90,8 +90,8 @@ def graphs(rows: Rows, constant_weights: bool) -> Iterator[tuple[int, Any]]:
 
 def open_mock_without_data(arch: str) -> Any:
     """The mock keeps no numbers, so allocating a tensor stands in for tilizing and uploading it."""
-    from tico.lowering.specs import Memory
-    from tico.runtime.mock import open_mock
+    from tico.devices.ttnn.chips.mock import open_mock
+    from tico.program.specs import Memory
 
     mock: Any = open_mock(arch)
     upload = mock.upload
@@ -108,10 +108,10 @@ def open_mock_without_data(arch: str) -> Any:
 
 def judge(graph: Any, mock: Any, options: argparse.Namespace) -> tuple[str, str]:
     """The outcome and its reason."""
+    from tico.devices.backend import Options
+    from tico.devices.ttnn.execution.executor import Executor
+    from tico.devices.ttnn.execution.store import Store
     from tico.lowering import lower
-    from tico.runtime.backend import Options
-    from tico.runtime.executor import Executor
-    from tico.runtime.store import Store
 
     if isinstance(graph, Exception):
         return "not exported", str(graph)

@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 
 import tico
 from tests.zoo import TEXT, ZOO
-from tico.precision import summary
+from tico.program.precision import summary
 from tico.runtime.session import loaded_model
 
 CALIBRATION = [

@@ -18,8 +18,8 @@ from typing import Any
 import torch
 
 import tico
-from tico.runtime.mock import open_mock
-from tico.runtime.ttnn_device import TtnnDevice
+from tico.devices.ttnn.chips.chip import TtnnDevice
+from tico.devices.ttnn.chips.mock import open_mock
 
 HOST_SLACK_BYTES = 1 << 20  # over 100,000 runs, 10 bytes a run
 

@@ -11,10 +11,10 @@ import sys
 
 import torch
 
+from tico.devices.backend import Options
+from tico.devices.ttnn.backend import MockBackend
 from tico.errors import TicoError
 from tico.ir import Builder, DType, Graph, Model, Value, graph_text, ops
-from tico.runtime.backend import Options
-from tico.runtime.program_backend import MockBackend
 
 CHANNELS = (1, 3, 8, 16, 24, 32, 40, 64, 96, 128, 144, 256, 320, 512, 672, 1024, 1280, 2048)
 SIDES = (1, 4, 7, 8, 13, 14, 17, 28, 32, 35, 56, 64, 75, 112, 128, 224, 300)

@@ -8,8 +8,8 @@ from functools import cache
 import pytest
 import torch
 
-from tico.runtime import sfpi
-from tico.runtime.disk_cache import cache_folder
+from tico.devices.ttnn.cache.disk_cache import cache_folder
+from tico.devices.ttnn.chips import sfpi
 
 
 def pytest_addoption(parser):
@@ -75,7 +75,7 @@ def _own_weight_cache(tmp_path_factory):
 @pytest.fixture
 def ideal_emulator(monkeypatch):
     """Each call gives its meaning, rounded once. For tests that hold a Program to tighter bounds than kernels keep."""
-    monkeypatch.setattr("tico.runtime.emulator.Emulator.is_ideal", True)
+    monkeypatch.setattr("tico.devices.ttnn.emulator.Emulator.is_ideal", True)
 
 
 @pytest.fixture(autouse=True)

@@ -7,10 +7,10 @@ import pytest
 
 from tests.lowering import harness
 from tico import TicoError
-from tico.runtime.backend import Options
-from tico.runtime.card import open_card
-from tico.runtime.program_backend import EmulatorBackend, TtnnBackend
-from tico.verification.compare import TOLERANCES
+from tico.comparison.compare import TOLERANCES
+from tico.devices.backend import Options
+from tico.devices.ttnn.backend import EmulatorBackend, TtnnBackend
+from tico.devices.ttnn.chips.card import open_card
 
 CHOSEN = (
     "tests/lowering/*",
@@ -20,7 +20,7 @@ CHOSEN = (
     "tests/test_models.py::test_on_the_emulator*",
 )
 LEFT_OUT = (
-    "tests/lowering/test_verifier.py::*",  # Programs that are wrong on purpose
+    "tests/program/test_verifier.py::*",  # Programs that are wrong on purpose
     "*[[]cpu]",
 )
 FP32_BOUND = TOLERANCES["fp32"].rel_l2

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import tico
-from tico.circle_model import open_model
+from tico.runtime.circle_model import open_model
 
 ROOT = Path(__file__).parents[1]
 

@@ -8,8 +8,8 @@ import tico
 from tests.litert import run_on_litert
 from tests.support import ROOT
 from tests.zoo import ZOO
-from tico.circle_model import open_model
 from tico.loading.subject import load_subject
+from tico.runtime.circle_model import open_model
 from tico.runtime.structure import bind
 
 

@@ -12,21 +12,21 @@ from tico.errors import DeviceError, ExportError, FileFormatError, InputError, T
 
 if TYPE_CHECKING:
     from tico.calibration.search import choose_precision
-    from tico.circle_model import CircleModel
+    from tico.comparison.compare import Tolerance
     from tico.export.convert import convert, convert_from_exported_program, convert_from_pt2
     from tico.export.methods import convert_methods
     from tico.generation.export import convert_for_generation
     from tico.generation.stream import Generation, generate
+    from tico.runtime.circle_model import CircleModel
     from tico.runtime.load import load
     from tico.runtime.session import Session
-    from tico.verification.compare import Tolerance
     from tico.verification.golden import verify
 
 _HOMES = {
-    "CircleModel": "tico.circle_model",
+    "CircleModel": "tico.runtime.circle_model",
     "Generation": "tico.generation.stream",
     "Session": "tico.runtime.session",
-    "Tolerance": "tico.verification.compare",
+    "Tolerance": "tico.comparison.compare",
     "choose_precision": "tico.calibration.search",
     "convert": "tico.export.convert",
     "convert_for_generation": "tico.generation.export",

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
+from tico.comparison.compare import Tolerance
 from tico.export.convert import convert
-from tico.precision import DEFAULT, Precision
-from tico.verification.compare import Tolerance
+from tico.program.precision import DEFAULT, Precision
 from tico.verification.golden import verify
 from tico.verification.report import Report
 

@@ -203,9 +203,9 @@ def growth(layers, path):
     from torch import nn
 
     import tico
-    from tico.circle_model import open_model
+    from tico.devices.backend import Options
     from tico.lowering import lower
-    from tico.runtime.backend import Options
+    from tico.runtime.circle_model import open_model
     from tico.runtime.inputs import graph_for
 
     class Layer(nn.Module):

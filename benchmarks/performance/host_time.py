@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 import tico
-from tico.runtime.mock import open_mock
+from tico.devices.ttnn.chips.mock import open_mock
 from tico.runtime.session import loaded_model
 from tico.runtime.structure import bind
 from tico.standalone.script import SCRIPT, WEIGHTS, Script

@@ -14,7 +14,7 @@ import tico
 from benchmarks.performance.arena import Failed, column, median, ratios, spread
 from benchmarks.performance.contestants import timed
 from tests.zoo import ZOO
-from tico.circle_model import open_model
+from tico.runtime.circle_model import open_model
 
 MB, MS = 1e6, 1e-3
 LAYERS = 125

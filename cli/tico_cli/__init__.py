@@ -8,19 +8,19 @@ import click
 from click.shell_completion import CompletionItem
 
 from tico import __version__
-from tico_cli.check import check
+from tico_cli.commands.check import check
+from tico_cli.commands.doctor import doctor
+from tico_cli.commands.emit import emit
+from tico_cli.commands.export import export
+from tico_cli.commands.generate import generate
+from tico_cli.commands.inspect import inspect
+from tico_cli.commands.mock import mock
+from tico_cli.commands.ops import ops
+from tico_cli.commands.repro import repro
+from tico_cli.commands.run import run
+from tico_cli.commands.verify import verify
 from tico_cli.completion import completing, with_files
-from tico_cli.doctor import doctor
-from tico_cli.emit import emit
 from tico_cli.endings import plain_endings
-from tico_cli.export import export
-from tico_cli.generate import generate
-from tico_cli.inspect import inspect
-from tico_cli.mock import mock
-from tico_cli.ops import ops
-from tico_cli.repro import repro
-from tico_cli.run import run
-from tico_cli.verify import verify
 
 
 class _ExportByDefault(click.Group):

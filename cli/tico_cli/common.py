@@ -9,10 +9,10 @@ from typing import Any, NoReturn
 
 import click
 
-from tico import precision
+from tico.devices.registry import DEVICES
 from tico.errors import TicoError, TicoWarning
-from tico.lowering.target import ARCHITECTURES, target_of
-from tico.runtime.registry import DEVICES
+from tico.program import precision
+from tico.program.target import ARCHITECTURES, target_of
 
 Command = Callable[..., None]
 

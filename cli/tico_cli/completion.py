@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import click
 from click.shell_completion import CompletionItem
 
-from tico.precision import FORMATS
+from tico.program.precision import FORMATS
 
 
 class _Offering(click.types.StringParamType):

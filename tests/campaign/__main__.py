@@ -13,8 +13,8 @@ from tests.campaign.cases import all_cases
 from tests.campaign.journal import Journal, write_ledger
 from tests.campaign.runner import run_cases
 from tico import TicoError
-from tico.ledger.confirmed import FILE
-from tico.lowering.target import ARCHITECTURES
+from tico.program.ledger.confirmed import FILE
+from tico.program.target import ARCHITECTURES
 
 
 def main():

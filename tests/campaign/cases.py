@@ -18,18 +18,18 @@ from tests.campaign.excerpts import excerpt
 from tests.campaign.layers import FAMILIES, randn
 from tests.generation import tiny
 from tests.lowering import kernel_cases
-from tests.witness.test_witnesses import ROWS
+from tests.program.witness.test_witnesses import ROWS
 from tests.zoo import ZOO
-from tico.circle_model import open_model
+from tico.devices.backend import Options
+from tico.devices.ttnn.backend import SimulatorBackend
+from tico.devices.ttnn.execution.executor import Executor
+from tico.devices.ttnn.execution.store import Store
 from tico.generation.tokens import decode, prefill
-from tico.ledger import kind_of
 from tico.lowering import lower
-from tico.lowering.calls import FUNCTIONS
-from tico.lowering.specs import TILE, DataType
-from tico.runtime.backend import Options
-from tico.runtime.executor import Executor
-from tico.runtime.program_backend import SimulatorBackend
-from tico.runtime.store import Store
+from tico.program.calls import FUNCTIONS
+from tico.program.ledger import kind_of
+from tico.program.specs import TILE, DataType
+from tico.runtime.circle_model import open_model
 from tico.runtime.structure import bind
 from tico.verification.kernels import CallChecker
 

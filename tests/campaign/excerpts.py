@@ -1,9 +1,9 @@
 """A few calls of a large Program, as a Program that the simulator runs in seconds."""
 
-from tico.lowering.program import Program, Release, Weight
-from tico.runtime.emulator import Emulator
-from tico.runtime.executor import Executor
-from tico.runtime.store import Store
+from tico.devices.ttnn.emulator import Emulator
+from tico.devices.ttnn.execution.executor import Executor
+from tico.devices.ttnn.execution.store import Store
+from tico.program.steps import Program, Release, Weight
 
 
 def _with_their_makers(program, wanted):

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from contextlib import suppress
 from math import isnan
 
-from tico.ledger import Entry, kind_of
+from tico.program.ledger import Entry, kind_of
 from tico.support.files import writing
 
 ROUNDING = 2**-22

@@ -8,9 +8,9 @@ import torch
 
 from tests.campaign.journal import record_of
 from tico import TicoError, TicoWarning
-from tico.ledger import kind_of
-from tico.runtime.backend import Options
-from tico.runtime.simulator import open_simulator
+from tico.devices.backend import Options
+from tico.devices.ttnn.chips.simulator import open_simulator
+from tico.program.ledger import kind_of
 
 
 def run_cases(cases, arch, journal, seconds):

@@ -5,8 +5,8 @@ import pytest
 from tests.campaign import cases, runner
 from tests.campaign.journal import Journal
 from tests.campaign.layers import FAMILIES
-from tests.tuning.test_repro import Faulty, changed
-from tico.runtime.device import DeviceLost
+from tests.standalone.test_repro import Faulty, changed
+from tico.devices.ttnn.device import DeviceLost
 
 
 class Chip(Faulty):

@@ -8,8 +8,8 @@ from torch import nn
 import tico
 from tests.support import ROOT
 from tests.zoo import ZOO
-from tico.circle_model import open_model
 from tico.loading.specs import InputSpec
+from tico.runtime.circle_model import open_model
 
 HEADER = "import torch\nfrom torch import nn\n"
 NET = """

@@ -11,7 +11,7 @@ from torch import nn
 
 import tico
 from tests.support import ROOT, Function
-from tico.tensor_files import read_tensors
+from tico.loading.tensor_files import read_tensors
 
 
 class Two(nn.Module):

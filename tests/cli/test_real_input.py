@@ -17,7 +17,7 @@ import tico
 from tests.support import Function
 from tico.loading.checkpoints import load_weights
 from tico.loading.specs import InputSpec
-from tico.tensor_files import read_tensors
+from tico.loading.tensor_files import read_tensors
 
 X = torch.arange(4.0)
 LAYERS = "import torch\nclass Triple(torch.nn.Module):\n    def forward(self, x):\n        return x * 3\n"

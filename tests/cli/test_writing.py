@@ -21,7 +21,7 @@ from torch import nn
 import tico
 from tests.zoo import ZOO
 from tico.ir import ops
-from tico.lowering.registry import RULES
+from tico.lowering.select.registry import RULES
 from tico.support.files import together, writing
 
 MODEL = """import torch

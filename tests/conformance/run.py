@@ -20,7 +20,7 @@ import tico
 from tests.conformance.compare import difference, differences
 from tests.conformance.samples import DTYPES, Calls, calls_of
 from tests.litert import LiteRtRefused, run_on_litert
-from tico.circle_model import open_model
+from tico.runtime.circle_model import open_model
 
 NO_CONVERTER = "it has no converter"
 CHUNK = 64

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import tico
-from tests.format.test_samsung import FOLDER, stored
+from tests.circle.test_samsung import FOLDER, stored
 from tests.support import Function
 
 litert = pytest.importorskip("ai_edge_litert.interpreter")

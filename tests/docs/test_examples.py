@@ -37,7 +37,7 @@ RUN_ELSEWHERE = {
     'eval "$(': "the tests of completion",
     "_TT_EXPORT_COMPLETE": "the tests of completion",
     "python out/ttnn_model.py": "tests/old_ttnn, since it opens a card",
-    "tt-export mock pytest": "tests/tuning, with a model that has a problem",
+    "tt-export mock pytest": "tests/standalone, with a model that has a problem",
     "tt-export doctor": "tests/cli, since it starts a process for each device",
 }
 LANGUAGE_MODEL = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"

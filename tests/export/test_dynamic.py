@@ -13,10 +13,10 @@ import tico
 from tests.litert import run_on_litert
 from tests.support import ROOT, Function
 from tests.zoo import ZOO
-from tico.circle_model import open_model
 from tico.export.registry import ATEN_DECOMPOSITIONS
 from tico.loading.dynamic import make_dynamic
 from tico.loading.subject import Subject, load_subject
+from tico.runtime.circle_model import open_model
 
 
 def exported(function, example, path, dims=(0, 1)):

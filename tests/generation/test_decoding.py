@@ -9,8 +9,8 @@ import torch.nn.functional as F
 import tico
 from tests.generation import tiny
 from tests.lowering.harness import Net, assert_close, ideal_emulator
+from tico.devices.ttnn.chips.mock import open_mock
 from tico.generation.tokens import decode, prefill
-from tico.runtime.mock import open_mock
 from tico.runtime.session import loaded_model
 
 KINDS = ["llama", "gpt2", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("qwen3", "gpt_neox"))]

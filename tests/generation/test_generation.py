@@ -9,12 +9,12 @@ import transformers
 
 import tico
 from tests.generation import tiny
-from tico.circle_model import open_model
 from tico.generation.text import Detokenizer
 from tico.generation.tokens import Sampler
 from tico.ir import DType
 from tico.ir.data import literal
 from tico.jobs.generation import check_generation
+from tico.runtime.circle_model import open_model
 
 
 def with_settings(**changes):

@@ -1,6 +1,6 @@
 import pytest
 
-from tico.runtime.mock import open_mock
+from tico.devices.ttnn.chips.mock import open_mock
 
 
 @pytest.fixture(scope="module")

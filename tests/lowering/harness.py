@@ -7,11 +7,11 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 import tico
+from tico.devices.backend import Options
+from tico.devices.ttnn.backend import EmulatorBackend
+from tico.devices.ttnn.emulator import Emulator
 from tico.ir import Builder, DType, Graph, Model, Value
 from tico.lowering import lower
-from tico.runtime.backend import Options
-from tico.runtime.emulator import Emulator
-from tico.runtime.program_backend import EmulatorBackend
 
 TOLERANCES = {"bf16": 0.02, "fp32": 1e-5, "bfp8": 0.03, "bfp4": 0.3}
 

@@ -9,9 +9,9 @@ from torch import nn
 
 import tico
 from tests.lowering.harness import Net, calls, check, launching_calls
-from tico.runtime.emulator import Emulator
-from tico.runtime.executor import Executor
-from tico.runtime.store import Store
+from tico.devices.ttnn.emulator import Emulator
+from tico.devices.ttnn.execution.executor import Executor
+from tico.devices.ttnn.execution.store import Store
 from tico.standalone.cases import Problem, case_of
 from tico.standalone.reproducer import reproducer_text
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests.lowering.harness import Net, calls, check
-from tico.lowering.specs import BFLOAT4_B, BFLOAT8_B
+from tico.program.specs import BFLOAT4_B, BFLOAT8_B
 
 SLOPE = math.sqrt(2 / math.pi)
 ACTIVATIONS = {

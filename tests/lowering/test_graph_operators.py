@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
+from tico.devices.backend import Options
+from tico.devices.ttnn.backend import EmulatorBackend, MockBackend
 from tico.ir import Builder, DType, Graph, Model, Value, ops
-from tico.runtime.backend import Options
-from tico.runtime.program_backend import EmulatorBackend, MockBackend
 
 X = torch.arange(120.0).reshape(4, 5, 6)
 PLACES = torch.tensor([[4, 0], [1, 1], [2, 3], [0, 4]])

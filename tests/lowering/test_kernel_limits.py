@@ -1,4 +1,4 @@
-"""Programs stay within what ttnn's real kernels get right. `tests/simulator` runs the same cases on those."""
+"""Programs stay within what ttnn's real kernels get right. `tests/devices/ttnn/simulator` runs the same cases on those."""
 
 import pytest
 import torch
@@ -7,11 +7,11 @@ from torch import nn, randn
 import tico
 from tests.lowering.harness import Net, launching_calls, program_of
 from tests.lowering.kernel_cases import CASES, Case
-from tests.witness.conv import on_host
-from tests.witness.decoding import POSITION
-from tests.witness.rows import T, row
-from tico.lowering.calls import Refused
-from tico.lowering.specs import BFLOAT16, DEVICE, FLOAT32, INT32, ROW_MAJOR, compute_config
+from tests.program.witness.conv import on_host
+from tests.program.witness.decoding import POSITION
+from tests.program.witness.rows import T, row
+from tico.program.calls import Refused
+from tico.program.specs import BFLOAT16, DEVICE, FLOAT32, INT32, ROW_MAJOR, compute_config
 
 WIDE_SUMS = {"compute_kernel_config": compute_config("HiFi3")}
 

@@ -6,13 +6,14 @@ from torch import nn
 
 import tico
 from tests.lowering.harness import Net, assert_close, check, program_of
+from tico.devices.backend import Options
 from tico.ir import Builder, DType, Graph, Value, ops
 from tico.ir.data import Blob, BytesData
-from tico.lowering import lower, registry
-from tico.lowering.calls import require, written_operand
-from tico.lowering.specs import FLOAT32
-from tico.runtime import report
-from tico.runtime.backend import Options
+from tico.lowering import lower
+from tico.lowering.select import registry
+from tico.program import figures as report
+from tico.program.calls import require, written_operand
+from tico.program.specs import FLOAT32
 
 
 def test_sum_of_three_allocates_nothing_beside_its_inputs():

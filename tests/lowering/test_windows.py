@@ -8,7 +8,7 @@ from torch import nn
 import tico
 from tests.lowering.harness import Net, calls, check, launching_calls, node_calls, program_of
 from tico.ir import ops
-from tico.lowering.specs import DRAM
+from tico.program.specs import DRAM
 
 IMAGE = (2, 6, 9, 11)
 CONVOLUTIONS = {

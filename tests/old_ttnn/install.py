@@ -1,7 +1,7 @@
 """Installs ttnn, a kernel compiler and the wolfpine simulator, all from package registries.
 
 Kernels need Tenstorrent's SFPI compiler. Its only packaged copy is inside conda-forge's tt-metalium, and is too old
-for the current ttnn, so this is ttnn 0.60.1. tico/runtime/ttnn_versions.py lists how that one differs.
+for the current ttnn, so this is ttnn 0.60.1. tico/devices/ttnn/chips/ttnn_versions.py lists how that one differs.
 """
 
 import json

@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_leaves
 
 import tico
 from tests.litert import run_on_litert
-from tico.circle_model import open_model
+from tico.runtime.circle_model import open_model
 
 
 class Calls(torch.nn.Module):

@@ -12,10 +12,10 @@ import torch.nn.functional as F
 
 import tico
 from tests.support import Function
-from tico.circle_model import open_model
 from tico.export.capture.decompose import decomposition_table
 from tico.export.converters.promotion import overloads
 from tico.export.registry import CONVERTERS
+from tico.runtime.circle_model import open_model
 
 HALVES = [torch.bfloat16, torch.float16]
 INTEGERS = [torch.int64, torch.int32, torch.int8, torch.uint8]

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import tico
 from tests.operators.random_graphs import RandomModel
 from tests.operators.test_random_graphs import GRAPHS, SEEDED, assert_matches
-from tico.circle_model import open_model
+from tico.runtime.circle_model import open_model
 
 
 def test_random_graphs_at_other_sizes(tmp_path):

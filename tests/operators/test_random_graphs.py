@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 
 import tico
 from tests.operators.random_graphs import WRITING_STEPS, RandomModel
-from tico.circle_model import open_model
 from tico.export.capture.decompose import decomposed
 from tico.export.capture.torch_export import capture
 from tico.export.convert import to_model
 from tico.ir import graph_text
 from tico.passes import registry
 from tico.rewrites import REWRITES
+from tico.runtime.circle_model import open_model
 
 GRAPHS = int(os.environ.get("TICO_RANDOM_GRAPHS", "50"))
 PASSES = [one().name for one in registry.values()]

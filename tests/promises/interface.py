@@ -13,8 +13,8 @@ import tico
 from tests.devices.models import Mlp, X, converted
 from tests.generation import tiny
 from tests.support import Function
+from tico.devices.registry import DEVICES
 from tico.ir.ops import BY_NAME
-from tico.runtime.registry import DEVICES
 from tico.verification.report import Comparison, Divergence, Kernel, Layer, Report, Source
 from tico_cli import main
 

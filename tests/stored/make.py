@@ -14,9 +14,9 @@ from torch.utils._pytree import tree_leaves
 
 import tico
 from tests.support import Function
-from tico import precision
 from tico.circle import FORMAT_VERSION
-from tico.circle_model import open_model
+from tico.program import precision
+from tico.runtime.circle_model import open_model
 
 
 def convolution(m, image):

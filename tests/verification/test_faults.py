@@ -16,7 +16,7 @@ from tico.export.registry import ATEN_DECOMPOSITIONS, CONVERTERS, aten
 from tico.ir import Rewrite, ops
 from tico.ir.decompositions.registry import _IN_FILES
 from tico.lowering import fusion
-from tico.lowering.registry import RULES
+from tico.lowering.select.registry import RULES
 from tico.passes import PassBase, PassResult
 
 

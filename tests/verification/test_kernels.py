@@ -7,10 +7,10 @@ from torch import nn
 
 import tico
 from tests.generation import tiny
+from tests.standalone.test_repro import Faulty, changed
 from tests.support import Function
-from tests.tuning.test_repro import Faulty, changed
+from tico.devices.ttnn.backend import SimulatorBackend
 from tico.jobs.generation import check_generation
-from tico.runtime.program_backend import SimulatorBackend
 
 X = torch.randn(8, 32, generator=torch.Generator().manual_seed(0))
 

@@ -10,21 +10,22 @@ from typing import Any
 
 from torch import Tensor
 
-from tico import lowering, precision
+from tico import lowering
 from tico.calibration.weights import SMALLER, Group, groups_of
-from tico.circle_model import CircleModel, open_model
+from tico.comparison.compare import Tolerance, compare
+from tico.devices.ttnn.emulator import Emulator
+from tico.devices.ttnn.execution.executor import Executor
+from tico.devices.ttnn.execution.store import Store
 from tico.errors import InputError
 from tico.ir import Model
+from tico.program import precision
 from tico.runtime.choice import checked_options
-from tico.runtime.emulator import Emulator
-from tico.runtime.executor import Executor
+from tico.runtime.circle_model import CircleModel, open_model
 from tico.runtime.inputs import as_tensor, graph_for, sizes_of
 from tico.runtime.loaded import LoadedModel
-from tico.runtime.store import Store
 from tico.runtime.structure import bind
 from tico.support.arguments import as_call
 from tico.support.terminal import doing
-from tico.verification.compare import Tolerance, compare
 
 Sample = Sequence[Tensor]
 

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from tico.devices.ttnn.emulator.formats import rounded
 from tico.errors import TicoError
 from tico.ir import Data, Graph, Model, Node, Value, ops
 from tico.kernels import run_node
-from tico.lowering.formats import WEIGHT_FORMATS
 from tico.lowering.fusion import fuse
-from tico.lowering.overrides import PRODUCTS, Owners
-from tico.runtime.emulator.formats import rounded
+from tico.lowering.select.formats import WEIGHT_FORMATS
+from tico.lowering.select.overrides import PRODUCTS, Owners
 from tico.runtime.inputs import graph_for, sizes_of
 
 SMALLER = ("bfp8", "bfp4")

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from tico.circle_model import CircleModel
 from tico.errors import InputError
 from tico.export.capture.decompose import decomposed
 from tico.export.capture.torch_export import capture, load_pt2
@@ -21,6 +20,7 @@ from tico.ir.model import DEFAULT_ENTRY
 from tico.passes import PassBase, registry
 from tico.passes.core.manager import run_passes
 from tico.rewrites import REWRITES, simplify
+from tico.runtime.circle_model import CircleModel
 from tico.support.arguments import as_call
 from tico.support.files import PathLike
 from tico.support.gc_tuning import few_collections

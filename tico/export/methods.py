@@ -10,7 +10,6 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind, OutputSpec, TensorArgument
 
-from tico.circle_model import CircleModel
 from tico.errors import ExportError, InputError
 from tico.export.capture.decompose import decomposed
 from tico.export.capture.torch_export import capture
@@ -21,6 +20,7 @@ from tico.ir import Model
 from tico.ir.data import storage_key
 from tico.ir.model import DEFAULT_ENTRY
 from tico.passes.core.editing import stored_tensor
+from tico.runtime.circle_model import CircleModel
 from tico.support.arguments import split_examples
 from tico.support.gc_tuning import few_collections
 

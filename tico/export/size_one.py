@@ -86,8 +86,8 @@ def _varied(example: torch.Tensor) -> torch.Tensor:
 
 
 def _differs(module: torch.nn.Module, model: Model, examples: Examples, ones: tuple[Symbol, ...]) -> bool:
-    from tico.verification.expected import StructureDiffers, run_module
-    from tico.verification.trial import Trial, tolerance_name
+    from tico.comparison.expected import StructureDiffers, run_module
+    from tico.comparison.trial import Trial, tolerance_name
 
     attributes = [(vars(part), dict(vars(part))) for part in module.modules()]
     try:

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from tico.circle_model import CircleModel, open_model
 from tico.errors import InputError
 from tico.export.methods import convert_methods
 from tico.generation.probing import InFloat32, ordinary_tokens
@@ -14,6 +13,7 @@ from tico.generation.settings import TOKENIZER, TOPIC, Settings
 from tico.generation.steps import Steps, refusal
 from tico.ir import DType
 from tico.ir.data import Blob, BytesData, Data
+from tico.runtime.circle_model import CircleModel, open_model
 from tico.support.arguments import as_tuple
 
 _DEFAULT_CACHE_SIZE = 1024

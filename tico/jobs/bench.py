@@ -7,10 +7,10 @@ from time import perf_counter
 import torch
 from torch import Tensor
 
+from tico.devices.registry import DEVICES
+from tico.devices.ttnn.chips.card import is_simulated
 from tico.ir import Entry
-from tico.runtime.card import is_simulated
 from tico.runtime.loaded import LoadedModel
-from tico.runtime.registry import DEVICES
 
 _WARM_UP_RUNS = 3  # the first compiles kernels, the second captures a trace
 

@@ -4,9 +4,9 @@ import os
 from collections import Counter
 from typing import Any
 
-from tico import precision
-from tico.circle_model import open_model
 from tico.ir import Entry, Model, graph_text
+from tico.program import precision
+from tico.runtime.circle_model import open_model
 
 
 def size_text(count: int) -> str:

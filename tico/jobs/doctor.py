@@ -12,18 +12,19 @@ from typing import Any
 import torch
 
 from tico import __version__
-from tico.circle_model import CircleModel
+from tico.devices.backend import Options
+from tico.devices.registry import DEVICES
+from tico.devices.ttnn.cache import disk_cache
+from tico.devices.ttnn.chips import driver, sfpi
+from tico.devices.ttnn.chips.card import card_present, is_simulated, open_card
+from tico.devices.ttnn.chips.chip import ttnn_directory
+from tico.devices.ttnn.chips.simulator import installation
+from tico.devices.ttnn.device import RESET_ADVICE
 from tico.errors import TicoError
 from tico.ir import Builder, DType, Entry, Graph, Model, Parameter, Tree, Value
 from tico.jobs.describe import size_text
-from tico.runtime import disk_cache, driver, sfpi
-from tico.runtime.backend import Options
-from tico.runtime.card import card_present, is_simulated, open_card
-from tico.runtime.device import RESET_ADVICE
+from tico.runtime.circle_model import CircleModel
 from tico.runtime.load import load
-from tico.runtime.registry import DEVICES
-from tico.runtime.simulator import installation
-from tico.runtime.ttnn_device import ttnn_directory
 from tico.support.terminal import doing, table
 
 _PACKAGES = {

@@ -6,17 +6,18 @@ from typing import Any
 
 import torch
 
-from tico.circle_model import open_model
+from tico.devices.ttnn.chips import ttnn_versions
 from tico.errors import DeviceError, InputError
 from tico.ir.dims import is_static
+from tico.loading.tensor_files import input_files, read_inputs
 from tico.lowering import lower
-from tico.runtime import report, ttnn_versions
+from tico.program import figures as report
 from tico.runtime.choice import checked_options
+from tico.runtime.circle_model import open_model
 from tico.runtime.inputs import graph_for, sizes_of
 from tico.standalone.script import SCRIPT, WEIGHTS, Script
 from tico.standalone.source import prepare_folder
 from tico.support.files import refuse_overwriting, together, writing
-from tico.tensor_files import input_files, read_inputs
 
 
 class NeedsHost(DeviceError):

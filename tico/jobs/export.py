@@ -7,16 +7,16 @@ from collections.abc import Collection
 from contextlib import redirect_stdout
 
 from tico.circle import write_model
-from tico.circle_model import CircleModel, is_tflite, open_model
+from tico.comparison.compare import Tolerance
+from tico.comparison.expected import Expected, rounding_noise, run_module, save_golden
 from tico.errors import InputError
 from tico.export.capture.torch_export import explain
 from tico.export.convert import convert, convert_from_exported_program
 from tico.loading.model_file import split_name
 from tico.loading.subject import Subject
+from tico.runtime.circle_model import CircleModel, is_tflite, open_model
 from tico.support.files import staged, together
 from tico.support.terminal import doing
-from tico.verification.compare import Tolerance
-from tico.verification.expected import Expected, rounding_noise, run_module, save_golden
 from tico.verification.golden import Verification
 from tico.verification.report import Report
 

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 
 from tico.circle import write_model
-from tico.circle_model import CircleModel, is_tflite, open_model
+from tico.comparison.compare import TOLERANCES, Tolerance, compare, given_bounds
+from tico.comparison.trial import tolerance_name
+from tico.devices.registry import DEVICES
 from tico.errors import InputError
 from tico.generation.export import convert_for_generation
 from tico.generation.probing import InFloat32, ordinary_tokens
@@ -19,15 +21,13 @@ from tico.generation.tokens import decode, prefill
 from tico.jobs.export import Mismatch
 from tico.loading.subject import Subject
 from tico.runtime.choice import choose_device, require_numbers
+from tico.runtime.circle_model import CircleModel, is_tflite, open_model
 from tico.runtime.loaded import LoadedModel
-from tico.runtime.registry import DEVICES
 from tico.runtime.session import Session
 from tico.support.files import staged
 from tico.support.terminal import doing
-from tico.verification.compare import TOLERANCES, Tolerance, compare, given_bounds
 from tico.verification.kernels import add_kernels, checking_calls
 from tico.verification.report import Report
-from tico.verification.trial import tolerance_name
 
 _PROMPT_TOKENS, _DECODED_TOKENS = 70, 3
 """More than one block of prefill."""

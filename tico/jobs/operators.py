@@ -8,7 +8,7 @@ import tico.lowering.rules  # noqa: F401 (they register themselves)
 from tico.export.capture.decompose import decomposition_table
 from tico.export.registry import CONVERTERS
 from tico.ir import Op, ops
-from tico.lowering.registry import RULES
+from tico.lowering.select.registry import RULES
 
 
 def _names(operators: Iterable[Any]) -> list[str]:

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from tico.ir import Source
 from tico.jobs.describe import size_text
-from tico.lowering.program import Call, Program, Step
-from tico.runtime.report import activation_bytes, figures
+from tico.program.figures import activation_bytes, figures
+from tico.program.steps import Call, Program, Step
 from tico.verification.report import LAYER_COLUMNS, OUTPUT_COLUMNS, Report, figure, layer_row, output_row
 
 _STYLE = """

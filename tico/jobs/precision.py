@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from tico import precision
 from tico.calibration.search import MIN_PCC, choose, flat_sample
-from tico.circle_model import CircleModel, open_model
 from tico.errors import InputError
 from tico.loading.subject import Subject
-from tico.tensor_files import read_inputs
+from tico.loading.tensor_files import read_inputs
+from tico.program import precision
+from tico.runtime.circle_model import CircleModel, open_model
 
 
 def store_precision(

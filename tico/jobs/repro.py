@@ -13,21 +13,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tico.circle_model import open_model
+from tico.devices.backend import Options
+from tico.devices.registry import DEVICES
+from tico.devices.ttnn.chips.card import card_arch, card_present, card_variables, is_simulated, open_card
+from tico.devices.ttnn.chips.chip import ttnn_directory
+from tico.devices.ttnn.chips.mock import mock_environment, open_mock
+from tico.devices.ttnn.chips.simulator import open_simulator
+from tico.devices.ttnn.chips.simulator.installation import simulator_environment
+from tico.devices.ttnn.device import Device
 from tico.errors import InputError
 from tico.jobs.run import blank_inputs
+from tico.loading.tensor_files import input_files, read_inputs
 from tico.lowering import lower
-from tico.lowering.program import Program
-from tico.runtime.backend import Options
-from tico.runtime.card import card_arch, card_present, card_variables, is_simulated, open_card
+from tico.program.steps import Program
 from tico.runtime.choice import check_device_id, checked_options
-from tico.runtime.device import Device
+from tico.runtime.circle_model import open_model
 from tico.runtime.inputs import graph_for, sizes_of
-from tico.runtime.mock import mock_environment, open_mock
-from tico.runtime.registry import DEVICES
-from tico.runtime.simulator import open_simulator
-from tico.runtime.simulator.installation import simulator_environment
-from tico.runtime.ttnn_device import ttnn_directory
 from tico.standalone.cases import Problem
 from tico.standalone.fallbacks import fallback_problem
 from tico.standalone.reproducer import reproducer_text, run_reproducer, saved_data
@@ -36,7 +37,6 @@ from tico.standalone.source import one_line, prepare_folder
 from tico.standalone.ticket import ticket_text
 from tico.support.files import refuse_overwriting, together, writing
 from tico.support.terminal import doing
-from tico.tensor_files import input_files, read_inputs
 
 _LOOKED_FOR = {
     "emulator": "host fallbacks only, since no real ttnn ran",

@@ -8,26 +8,26 @@ import torch
 from torch import Tensor
 
 from tico.circle.expressions import Expressions
-from tico.circle_model import open_model
+from tico.devices.backend import Options
+from tico.devices.registry import DEVICES
+from tico.devices.ttnn.chips.chip import ttnn_directory
+from tico.devices.ttnn.chips.mock import open_mock
+from tico.devices.ttnn.chips.sfpi import find_sfpi, wanted_version
 from tico.errors import DeviceError, InputError
 from tico.ir import Entry, Model
 from tico.ir.dims import Symbol, as_linear, substitute
 from tico.jobs.bench import bench, time_text
 from tico.jobs.describe import size_text
+from tico.loading.tensor_files import check_output_path, input_files, read_inputs, write_tensors
 from tico.lowering import lower
-from tico.lowering.listing import format_program
 from tico.lowering.mesh import lower_for_mesh
-from tico.runtime.backend import Options
+from tico.program.listing import format_program
 from tico.runtime.choice import checked_options
+from tico.runtime.circle_model import open_model
 from tico.runtime.inputs import describe, graph_for, sizes_of
 from tico.runtime.loaded import LoadedModel
-from tico.runtime.mock import open_mock
-from tico.runtime.registry import DEVICES
-from tico.runtime.sfpi import find_sfpi, wanted_version
-from tico.runtime.ttnn_device import ttnn_directory
 from tico.support.files import refuse_overwriting
 from tico.support.terminal import doing
-from tico.tensor_files import check_output_path, input_files, read_inputs, write_tensors
 
 _OTHER_SIZES = sorted({*range(1, 1025), *(2**n for n in range(17))}, key=lambda size: (abs(size - 32), size))
 

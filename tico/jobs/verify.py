@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 
-from tico.circle_model import open_model
+from tico.comparison.compare import Tolerance
+from tico.comparison.expected import Expected
+from tico.devices.ttnn.execution.runner import ProgramRunner
 from tico.errors import InputError, TicoError
 from tico.generation.settings import TOPIC as GENERATION
 from tico.ir import Model
@@ -16,15 +18,13 @@ from tico.jobs.page import render
 from tico.jobs.run import blank_inputs, blank_sizes, check_file
 from tico.loading.subject import Subject
 from tico.lowering import lower
-from tico.lowering.program import Program, Step
+from tico.program.steps import Program, Step
 from tico.runtime.choice import checked_options
+from tico.runtime.circle_model import open_model
 from tico.runtime.inputs import graph_for, sizes_of
 from tico.runtime.loaded import LoadedModel
-from tico.runtime.program_runner import ProgramRunner
 from tico.support.files import require_writable, writing
 from tico.support.terminal import doing
-from tico.verification.compare import Tolerance
-from tico.verification.expected import Expected
 from tico.verification.golden import Verification
 from tico.verification.report import Report
 

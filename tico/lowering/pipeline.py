@@ -6,16 +6,16 @@ from collections.abc import Mapping
 
 from tico.ir import Data, Graph
 from tico.lowering import rules  # noqa: F401 (importing them fills the table)
-from tico.lowering.driver import Driver
-from tico.lowering.formats import Formats
 from tico.lowering.fusion import fuse
-from tico.lowering.guard import guard_of
-from tico.lowering.memory import plan_memory
-from tico.lowering.overrides import Overrides
-from tico.lowering.program import Program
-from tico.lowering.schedule import drop_unused, move_transfers_to_the_ends
-from tico.lowering.settings import Settings
-from tico.lowering.verifier import verify_program
+from tico.lowering.plan.guard import guard_of
+from tico.lowering.plan.memory import plan_memory
+from tico.lowering.plan.schedule import drop_unused, move_transfers_to_the_ends
+from tico.lowering.select.driver import Driver
+from tico.lowering.select.formats import Formats
+from tico.lowering.select.overrides import Overrides
+from tico.program.settings import Settings
+from tico.program.steps import Program
+from tico.program.verifier import verify_program
 from tico.support.gc_tuning import few_collections
 
 

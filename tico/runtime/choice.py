@@ -4,12 +4,12 @@ import sys
 from dataclasses import replace
 from typing import Any
 
+from tico.devices.backend import Backend, Options
+from tico.devices.registry import DEVICES
 from tico.errors import InputError
 from tico.ir import Model
-from tico.lowering.target import ARCHITECTURES
-from tico.precision import DEFAULT, Precision, formats_for
-from tico.runtime.backend import Backend, Options
-from tico.runtime.registry import DEVICES
+from tico.program.precision import DEFAULT, Precision, formats_for
+from tico.program.target import ARCHITECTURES
 
 
 def _require_one_of(name: str, given: object, choices: tuple[object, ...]) -> None:
@@ -50,7 +50,7 @@ def choose_device(device: str) -> str:
     _require_one_of("device", device, ("auto", *DEVICES))
     if device != "auto":
         return device
-    from tico.runtime.card import card_present
+    from tico.devices.ttnn.chips.card import card_present
 
     chosen, why = ("ttnn", "found a Tenstorrent card") if card_present() else ("cpu", "found no card with ttnn")
     print(f"tico: {why}, so running on {chosen}", file=sys.stderr)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from tico.circle_model import CircleModel, open_model
-from tico.precision import DEFAULT, Precision
+from tico.program.precision import DEFAULT, Precision
+from tico.runtime.circle_model import CircleModel, open_model
 from tico.runtime.loaded import LoadedModel
 from tico.runtime.session import Session
 from tico.support.files import PathLike

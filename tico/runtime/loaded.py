@@ -10,13 +10,13 @@ from typing import Any
 
 from torch import Tensor
 
+from tico.devices.backend import Observer, Options, Runner
+from tico.devices.registry import DEVICES
 from tico.errors import InputError
 from tico.ir import Entry, Model
 from tico.ir.dims import is_static
-from tico.runtime.backend import Observer, Options, Runner
 from tico.runtime.choice import checked_options, choose_device, open_backend
 from tico.runtime.inputs import graph_for, sizes_of
-from tico.runtime.registry import DEVICES
 
 _CACHED_SHAPES = 16
 

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tico.devices.backend import Runner
 from tico.errors import InputError
 from tico.ir import Entry, Tree
 from tico.ir.dims import substitute
-from tico.runtime.backend import Runner
 from tico.runtime.inputs import as_tensor, check_written_inputs, describe
 from tico.runtime.loaded import LoadedModel
 from tico.runtime.structure import binder, flatten, unflatten

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tico.comparison.compare import Tolerance
+from tico.devices.ttnn.emulator import Fault, exact_results
+from tico.devices.ttnn.emulator.formats import rounded
 from tico.ir import Source
-from tico.lowering.program import Call, DeviceTensor, map_tensors
-from tico.lowering.specs import Spec, Symbol, format_arguments
-from tico.runtime.emulator import Fault, exact_results
-from tico.runtime.emulator.formats import rounded
-from tico.verification.compare import Tolerance
+from tico.program.specs import Spec, Symbol, format_arguments
+from tico.program.steps import Call, DeviceTensor, map_tensors
 
 TOLERANCE = Tolerance(max_error=0.1, rel_l2=0.03, min_pcc=0.999)
 """For one call on exact operands: several times what the simulator's kernels lose in bfloat16."""

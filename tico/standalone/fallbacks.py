@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from tico.devices.ttnn.emulator.formats import rounded
 from tico.errors import TicoError
 from tico.ir import Node, Op, ops
 from tico.kernels import run_node
-from tico.lowering.program import Call, DeviceTensor, HostStep
-from tico.lowering.rules.elementwise import BINARY, UNARY
-from tico.lowering.specs import BFLOAT16, FLOAT32, INT32, Spec
-from tico.runtime.emulator.formats import rounded
+from tico.lowering.rules.pointwise.elementwise import BINARY, UNARY
+from tico.program.specs import BFLOAT16, FLOAT32, INT32, Spec
+from tico.program.steps import Call, DeviceTensor, HostStep
 from tico.standalone.cases import Case, Problem, case_of, emulated_case, numbers_of, operator_category
 
 Arguments = Callable[..., tuple[tuple[Any, ...], dict[str, Any]]]

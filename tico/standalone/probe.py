@@ -9,15 +9,15 @@ from itertools import combinations
 
 from torch import Tensor
 
+from tico.devices.ttnn.device import Device, DeviceLost, reason_of
+from tico.devices.ttnn.execution import transfers
+from tico.devices.ttnn.execution.executor import Action, Executor, Slots
+from tico.devices.ttnn.execution.store import Store
 from tico.ir import Source
-from tico.lowering.calls import FUNCTIONS
-from tico.lowering.listing import format_call, format_type
-from tico.lowering.program import Call, Program
-from tico.lowering.specs import DRAM, Memory
-from tico.runtime import transfers
-from tico.runtime.device import Device, DeviceLost, reason_of
-from tico.runtime.executor import Action, Executor, Slots
-from tico.runtime.store import Store
+from tico.program.calls import FUNCTIONS
+from tico.program.listing import format_call, format_type
+from tico.program.specs import DRAM, Memory
+from tico.program.steps import Call, Program
 from tico.standalone.cases import (
     Case,
     Problem,

@@ -9,13 +9,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tico.lowering.specs import DRAM, Memory, Symbol
-from tico.runtime.device import reason_of
-from tico.runtime.simulator.channel import abort_in
-from tico.runtime.ttnn_device import L1_SMALL_BYTES
+from tico.comparison.compare import given_bounds
+from tico.devices.ttnn.chips.chip import L1_SMALL_BYTES
+from tico.devices.ttnn.chips.simulator.channel import abort_in
+from tico.devices.ttnn.device import reason_of
+from tico.program.specs import DRAM, Memory, Symbol
 from tico.standalone.cases import TOLERANCE, Case, Operand, Problem
 from tico.standalone.source import block, call_lines, filled
-from tico.verification.compare import given_bounds
 
 
 class Outcome(NamedTuple):

@@ -9,8 +9,8 @@ from contextlib import closing, suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
+from tico.devices.ttnn.device import DeviceLost
 from tico.errors import DeviceError, TicoError
-from tico.runtime.device import DeviceLost
 from tico.standalone.cases import Problem
 from tico.standalone.probe import Probe
 

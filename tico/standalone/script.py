@@ -10,10 +10,13 @@ from typing import Any
 import torch
 
 from tico._version import __version__
+from tico.devices.ttnn.chips.chip import L1_SMALL_BYTES
+from tico.devices.ttnn.execution.transfers import exact_range, to_device
 from tico.ir import Entry
-from tico.lowering.calls import FUNCTIONS
-from tico.lowering.listing import format_source
-from tico.lowering.program import (
+from tico.program.calls import FUNCTIONS
+from tico.program.listing import format_source
+from tico.program.specs import Memory, Spec, Symbol
+from tico.program.steps import (
     Call,
     DeviceTensor,
     Download,
@@ -25,9 +28,6 @@ from tico.lowering.program import (
     Upload,
     map_tensors,
 )
-from tico.lowering.specs import Memory, Spec, Symbol
-from tico.runtime.transfers import exact_range, to_device
-from tico.runtime.ttnn_device import L1_SMALL_BYTES
 from tico.standalone.source import INDENT, block, call_lines, comment, filled
 
 SCRIPT, WEIGHTS = "ttnn_model.py", "ttnn_weights.pt"

@@ -9,7 +9,7 @@ from string import Template
 from typing import Any
 
 from tico.errors import InputError
-from tico.lowering.specs import format_argument
+from tico.program.specs import format_argument
 
 _WIDTH = 120
 INDENT = "    "

@@ -8,6 +8,9 @@ import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 
+from tico.comparison.compare import Tolerance, compare
+from tico.comparison.trial import Trial, written
+from tico.devices.registry import DEVICES
 from tico.export.capture.decompose import decomposed, decomposition_table
 from tico.export.capture.sources import operator_name, source_of
 from tico.export.importer import import_program
@@ -19,13 +22,10 @@ from tico.passes import PassBase, registry
 from tico.passes.core.editing import is_functional
 from tico.passes.core.manager import run_passes
 from tico.rewrites import simplify
-from tico.runtime.registry import DEVICES
 from tico.support.terminal import doing
-from tico.verification.compare import Tolerance, compare
 from tico.verification.layers import compare_layers, first_wrong
 from tico.verification.reference import Tensors, run_program
 from tico.verification.report import Divergence, Layer
-from tico.verification.trial import Trial, written
 
 _NEEDED = ("decompose", "fold_lazily")
 """Rewrites without which a Graph cannot be written or lowered."""

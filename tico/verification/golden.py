@@ -6,25 +6,25 @@ from typing import Any
 
 import torch
 
-from tico.circle_model import CircleModel, open_model
+from tico.comparison.compare import Tolerance
+from tico.comparison.expected import Expected, StructureDiffers, load_golden, rounding_noise, run_module
+from tico.comparison.trial import Trial, tolerance_name, written
+from tico.devices.registry import DEVICES
 from tico.errors import InputError
 from tico.ir import Model
 from tico.passes import PassBase
-from tico.precision import DEFAULT, Precision
+from tico.program.precision import DEFAULT, Precision
 from tico.runtime.choice import choose_device, require_numbers
+from tico.runtime.circle_model import CircleModel, open_model
 from tico.runtime.loaded import LoadedModel
-from tico.runtime.registry import DEVICES
 from tico.support.arguments import Examples, as_call
 from tico.support.files import PathLike
 from tico.support.terminal import doing
 from tico.verification.blame import Export, blame_device, located
-from tico.verification.compare import Tolerance
-from tico.verification.expected import Expected, StructureDiffers, load_golden, rounding_noise, run_module
 from tico.verification.kernels import CallCheck, add_kernels, checking_calls
 from tico.verification.layers import compare_layers, first_wrong, walk_graph
 from tico.verification.reference import Tensors, recapture, record
 from tico.verification.report import Report
-from tico.verification.trial import Trial, tolerance_name, written
 
 _NEEDS_SOURCE = "The file is wrong on cpu too. To see where, give the model's source: --against model.py."
 _NO_LAYERS_ON_A_MESH = "On a mesh no chip holds a whole intermediate value. Compare the layers on one chip."

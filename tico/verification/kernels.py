@@ -11,18 +11,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tico.comparison.compare import Comparison, Tolerance, compare
+from tico.devices.ttnn.backend import ProgramBackend
+from tico.devices.ttnn.emulator import Fault, emulated_results, exact_results
+from tico.devices.ttnn.emulator.formats import rounded
+from tico.devices.ttnn.execution.executor import Read
 from tico.ir import Source
-from tico.lowering.calls import FUNCTIONS
-from tico.lowering.listing import format_call, format_type
-from tico.lowering.program import Call, DeviceTensor
-from tico.lowering.shards import Shards, on_chip
-from tico.lowering.specs import FLOAT32
-from tico.runtime.emulator import Fault, emulated_results, exact_results
-from tico.runtime.emulator.formats import rounded
-from tico.runtime.executor import Read
+from tico.program.calls import FUNCTIONS
+from tico.program.listing import format_call, format_type
+from tico.program.per_chip import Shards, on_chip
+from tico.program.specs import FLOAT32
+from tico.program.steps import Call, DeviceTensor
 from tico.runtime.loaded import LoadedModel
-from tico.runtime.program_backend import ProgramBackend
-from tico.verification.compare import Comparison, Tolerance, compare
 from tico.verification.report import Divergence, Kernel, Report
 
 _MARGIN = 4

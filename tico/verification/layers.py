@@ -8,15 +8,15 @@ from typing import Any
 
 from torch import Tensor
 
+from tico.comparison.compare import Comparison, Tolerance, compare
+from tico.devices.ttnn.execution import transfers
+from tico.devices.ttnn.execution.runner import ProgramRunner
 from tico.ir import Model, Value
 from tico.kernels import run_node
-from tico.lowering.listing import format_step, format_type
-from tico.lowering.program import Call, DeviceTensor, Download, HostStep, Step
-from tico.runtime import transfers
+from tico.program.listing import format_step, format_type
+from tico.program.steps import Call, DeviceTensor, Download, HostStep, Step
 from tico.runtime.inputs import sizes_of
 from tico.runtime.loaded import LoadedModel
-from tico.runtime.program_runner import ProgramRunner
-from tico.verification.compare import Comparison, Tolerance, compare
 from tico.verification.reference import Tensors, counterpart
 from tico.verification.report import Layer
 

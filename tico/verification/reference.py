@@ -10,13 +10,13 @@ from torch import Tensor, fx
 from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.export.graph_signature import InputKind, OutputKind
 
+from tico.comparison.expected import copied
 from tico.export.capture.torch_export import capture, explain
 from tico.ir import Entry, Value
 from tico.ir.builder import inverse
 from tico.passes.core.editing import stored_tensor
 from tico.runtime.structure import bind
 from tico.support.arguments import Examples
-from tico.verification.expected import copied
 
 Tensors = dict[str, Tensor]
 """By the name of the fx node, which is what `Value.origin` holds."""

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from math import isnan
 
+from tico.comparison.compare import Comparison, Tolerance
 from tico.ir import Source
 from tico.support.terminal import table
-from tico.verification.compare import Comparison, Tolerance
 
 
 @dataclass(frozen=True)

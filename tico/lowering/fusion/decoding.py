@@ -12,7 +12,7 @@ from tico.ir.ops.declare import fused
 from tico.ir.rewrite import Rewrite, replace
 from tico.lowering.fusion.qkv import SPLIT_HEADS
 from tico.lowering.fusion.rotary import ROTARY
-from tico.lowering.specs import TILE_SIZE
+from tico.program.specs import TILE_SIZE
 from tico.rewrites.match import before_reshapes
 
 _LARGEST_HEAD = 256

@@ -5,7 +5,7 @@ from __future__ import annotations
 from tico.ir import Builder, Node, Value, ops, rewrites
 from tico.lowering.fusion.activation import ACTIVATIONS
 from tico.lowering.fusion.views import runs_of, view_of
-from tico.lowering.layouts import is_mostly_padding
+from tico.lowering.select.layouts import is_mostly_padding
 from tico.rewrites.match import before_reshapes
 
 

@@ -9,13 +9,13 @@ from typing import Any
 
 from tico.errors import DeviceError
 from tico.ir import Data, Graph, rewrite
-from tico.lowering.listing import format_program
 from tico.lowering.mesh.data_parallel import Batch, split_batch
 from tico.lowering.mesh.tensor_parallel import split_weights
 from tico.lowering.pipeline import lower
-from tico.lowering.program import HostTensor, Program, Weight
-from tico.lowering.settings import Settings
-from tico.lowering.shards import Shards
+from tico.program.listing import format_program
+from tico.program.per_chip import Shards
+from tico.program.settings import Settings
+from tico.program.steps import HostTensor, Program, Weight
 from tico.rewrites.constants.folding import fold_lazily
 from tico.rewrites.patterns.fixed_gather import drop_gather_in_order
 from tico.rewrites.patterns.linear import matmul_to_linear

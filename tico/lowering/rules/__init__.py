@@ -22,23 +22,10 @@ A rule has the operator's own operands and attributes, after a `Lowerer`, and re
 - Rules release nothing and choose no destinations: the memory planner does.
 """
 
-from tico.lowering.rules import (
-    angles,
-    attention,
-    collective,
-    conv,
-    decoding,
-    elementwise,
-    indexing,
-    long_rows,
-    matmul,
-    movement,
-    norm,
-    pool,
-    powers,
-    reduction,
-    resize,
-)
+from tico.lowering.rules import attention, collective, decoding, matmul, norm, reduction
+from tico.lowering.rules.moves import indexing, long_rows, movement
+from tico.lowering.rules.pointwise import angles, elementwise, powers
+from tico.lowering.rules.spatial import conv, pool, resize
 
 __all__ = [
     "angles",

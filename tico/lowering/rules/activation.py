@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from tico.ir import Builder, Value, ops
-from tico.lowering.calls import require
 from tico.lowering.fusion.activation import ACTIVATED, ACTIVATIONS
-from tico.lowering.lowerer import Lowerer
-from tico.lowering.specs import Symbol, unary
+from tico.lowering.select.lowerer import Lowerer
+from tico.program.calls import require
+from tico.program.specs import Symbol, unary
 
 _PLAIN = {activated: op for op, activated in ACTIVATED.items()}
 

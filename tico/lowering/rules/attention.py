@@ -5,16 +5,16 @@ from __future__ import annotations
 import math
 
 from tico.ir import Builder, DType, Value, ops
-from tico.lowering.calls import require, shared_operand
-from tico.lowering.calls.attention import HIDDEN
 from tico.lowering.fusion.heads import HEADS, MERGE_HEADS
 from tico.lowering.fusion.qkv import SPLIT_HEADS
 from tico.lowering.fusion.rotary import ROTARY
-from tico.lowering.lowerer import Lowerer
-from tico.lowering.program import Call, DeviceTensor, Tensor
-from tico.lowering.registry import composes, lowers
 from tico.lowering.rules.norm import NORMS
-from tico.lowering.specs import BFLOAT16, TILE, TILE_SIZE, Symbol, round_up
+from tico.lowering.select.lowerer import Lowerer
+from tico.lowering.select.registry import composes, lowers
+from tico.program.calls import require, shared_operand
+from tico.program.calls.attention import HIDDEN
+from tico.program.specs import BFLOAT16, TILE, TILE_SIZE, Symbol, round_up
+from tico.program.steps import Call, DeviceTensor, Tensor
 
 HEADS_FIRST = (0, 2, 1, 3)
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from tico.ir import Type, Value
 from tico.ir.ops.declare import fused
-from tico.lowering.lowerer import Lowerer
-from tico.lowering.program import DeviceTensor
-from tico.lowering.registry import lowers
-from tico.lowering.specs import TILE
+from tico.lowering.select.lowerer import Lowerer
+from tico.lowering.select.registry import lowers
+from tico.program.specs import TILE
+from tico.program.steps import DeviceTensor
 
 
 @fused()

@@ -5,15 +5,15 @@ from __future__ import annotations
 import math
 
 from tico.ir import Builder, DType, Value, ops
-from tico.lowering.calls import require
-from tico.lowering.calls.decoding import heads_fit, on_one_core
 from tico.lowering.fusion.decoding import CACHED_ATTENTION
 from tico.lowering.fusion.qkv import SPLIT_HEADS
 from tico.lowering.fusion.rotary import ROTARY
-from tico.lowering.lowerer import Lowerer
-from tico.lowering.program import DeviceTensor
-from tico.lowering.registry import composes, lowers
-from tico.lowering.specs import BFLOAT16, DRAM, INT32, TILE, TILE_SIZE, Symbol
+from tico.lowering.select.lowerer import Lowerer
+from tico.lowering.select.registry import composes, lowers
+from tico.program.calls import require
+from tico.program.calls.decoding import heads_fit, on_one_core
+from tico.program.specs import BFLOAT16, DRAM, INT32, TILE, TILE_SIZE, Symbol
+from tico.program.steps import DeviceTensor
 
 
 @lowers(CACHED_ATTENTION, layout=TILE)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from tico.ir import Value
-from tico.lowering.calls import require
-from tico.lowering.lowerer import Lowerer, Sizes
-from tico.lowering.program import DeviceTensor
-from tico.lowering.specs import UINT32, Layout
+from tico.lowering.select.lowerer import Lowerer, Sizes
+from tico.program.calls import require
+from tico.program.specs import UINT32, Layout
+from tico.program.steps import DeviceTensor
 
 
 def _is_within(constant: Value, low: int, high: int) -> bool:

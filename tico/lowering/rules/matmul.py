@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 
 from tico.ir import Builder, Value, ops
-from tico.lowering.calls import require
 from tico.lowering.fusion.activation import ACTIVATED
-from tico.lowering.lowerer import Lowerer
-from tico.lowering.program import DeviceTensor
-from tico.lowering.registry import composes, lowers
 from tico.lowering.rules.activation import fused_activation, separate_activation
-from tico.lowering.specs import CORE_GRID, TILE
+from tico.lowering.select.lowerer import Lowerer
+from tico.lowering.select.registry import composes, lowers
+from tico.program.calls import require
+from tico.program.specs import CORE_GRID, TILE
+from tico.program.steps import DeviceTensor
 
 LINEARS = (ops.FULLY_CONNECTED, ACTIVATED[ops.FULLY_CONNECTED])
 _MOST_PRODUCTS = 1 << 24

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from tico.ir import Builder, Op, Value, ops
 from tico.lowering.fusion.residual import RESIDUAL_NORM
-from tico.lowering.lowerer import Lowerer
-from tico.lowering.program import DeviceTensor
-from tico.lowering.registry import composes, lowers
-from tico.lowering.specs import TILE
+from tico.lowering.select.lowerer import Lowerer
+from tico.lowering.select.registry import composes, lowers
+from tico.program.specs import TILE
+from tico.program.steps import DeviceTensor
 
 NORMS = {ops.LAYER_NORM: "ttnn.layer_norm", ops.RMS_NORM: "ttnn.rms_norm"}
 

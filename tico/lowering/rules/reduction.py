@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from tico.ir import Builder, DType, Value, ops
-from tico.lowering.calls import require
-from tico.lowering.lowerer import Lowerer, Sizes
-from tico.lowering.program import DeviceTensor
-from tico.lowering.registry import composes, lowers
 from tico.lowering.rules.axes import MOST_AXES, around, merged, runs
 from tico.lowering.rules.integers import narrowed
-from tico.lowering.specs import INT32, ROW_MAJOR, TILE
+from tico.lowering.select.lowerer import Lowerer, Sizes
+from tico.lowering.select.registry import composes, lowers
+from tico.program.calls import require
+from tico.program.specs import INT32, ROW_MAJOR, TILE
+from tico.program.steps import DeviceTensor
 
 REDUCTIONS = {
     ops.SUM: "sum",

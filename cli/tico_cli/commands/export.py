@@ -1,0 +1,111 @@
+import os
+
+import click
+
+from tico.program.precision import Precision
+from tico.support.files import refuse_overwriting, require_writable
+from tico_cli.common import CHECK_FAILED, error_bound_options, fail, guarded, parse_precision, subject_options
+
+
+@click.command()
+@click.argument("model")
+@click.option("-o", "--output", required=True, metavar="FILE", help="A .circle file, or a .tflite for LiteRT.")
+@subject_options
+@click.option(
+    "--task",
+    type=click.Choice(["forward", "generate"]),
+    default="forward",
+    show_default=True,
+    help="`generate` exports a language model with its cache and tokenizer, for `tt-export generate`.",
+)
+@click.option("--cache-size", type=int, metavar="TOKENS", help="For --task generate: prompt and answer together.")
+@click.option("--dynamic", multiple=True, metavar="NAME:DIMS", help="Let dimensions vary, as input_ids:0,1.")
+@click.option("--verify/--no-verify", default=True, help="Compare the written file with PyTorch, on cpu.")
+@click.option("--golden", metavar="FILE", help="Also save the inputs and PyTorch's outputs, for `verify`.")
+@error_bound_options
+@click.option(
+    "--precision",
+    multiple=True,
+    metavar="[MODULE=]FORMAT",
+    callback=parse_precision,
+    help="Store fp32, bf16, bfp8 or bfp4 for the ttnn devices. `auto` chooses one for each weight.",
+)
+@click.option("--min-pcc", type=float, help="The correlation that --precision auto keeps.  [default: 0.99]")
+@click.option(
+    "--calibration",
+    multiple=True,
+    metavar="FILE",
+    help="One call's inputs for --precision auto.  [default: the example]",
+)
+@click.option("--disable", multiple=True, metavar="NAME", help="Switch a pass or a rewrite off.")
+@click.option("--trace-passes", is_flag=True, help="Print what each pass changes.")
+@guarded
+def export(
+    model: str,
+    output: str,
+    inputs: tuple[str, ...],
+    weights: str | None,
+    dtype: str | None,
+    task: str,
+    cache_size: int | None,
+    dynamic: tuple[str, ...],
+    verify: bool,
+    golden: str | None,
+    max_error: float | None,
+    rel_l2: float | None,
+    precision: Precision,
+    min_pcc: float | None,
+    calibration: tuple[str, ...],
+    disable: tuple[str, ...],
+    trace_passes: bool,
+) -> None:
+    """Write MODEL as a Circle file.
+
+    MODEL is model.py, model.py:NAME, model.pt2, hf:ORG/NAME or a Hugging Face folder.
+    Exporting a .py runs it, and opening a .pt2 can run code from it.
+    """
+    from tico.calibration.search import BoundMissed
+    from tico.comparison.compare import Tolerance
+    from tico.jobs.describe import size_text
+    from tico.jobs.export import Mismatch, exported, save, source_files
+    from tico.jobs.generation import exported_for_generation, save_for_generation
+    from tico.jobs.precision import store_precision
+    from tico.loading.dynamic import make_dynamic
+    from tico.loading.subject import load_subject
+    from tico.loading.tensor_files import input_files
+    from tico.support.terminal import progress
+
+    if task == "generate" and (inputs or dynamic or golden or calibration or min_pcc or precision == "auto"):
+        raise click.UsageError(
+            "--task generate makes its own inputs. Leave out --input, --dynamic, --golden, --calibration, --min-pcc "
+            "and --precision auto."
+        )
+    if task != "generate" and cache_size is not None:
+        raise click.UsageError("--cache-size goes with --task generate.")
+    targets = [output] if golden is None else [output, golden]
+    for target in targets:
+        refuse_overwriting(target, [*source_files(model, weights), *input_files(calibration)])
+        require_writable(target)
+    tolerance = Tolerance(max_error, rel_l2)
+    try:
+        with progress(f"Loading {model}"):
+            subject = load_subject(model, inputs, weights, dtype)
+            if task == "generate":
+                converted = exported_for_generation(model, subject, cache_size, disable, trace_passes)
+                stored = store_precision(converted, subject, precision, calibration, min_pcc)
+                report = save_for_generation(converted, subject, output, verify, tolerance)
+            else:
+                make_dynamic(subject, dynamic)
+                converted = exported(subject, disable, trace_passes)
+                stored = store_precision(converted, subject, precision, calibration, min_pcc)
+                report = save(converted, subject, output, verify, golden, tolerance)
+    except BoundMissed as error:
+        fail(error, CHECK_FAILED)
+    except Mismatch as mismatch:
+        click.echo(mismatch.report)
+        fail(f"The export does not match PyTorch, so {output} was not written. --no-verify writes it.", CHECK_FAILED)
+    click.echo(report or "Not compared with PyTorch" + (": the .pt2 has no example inputs" if verify else ""))
+    if stored:
+        click.echo(stored)
+    for target in targets:
+        click.echo(f"Wrote {target} ({size_text(os.path.getsize(target))})")

@@ -1,0 +1,1 @@
+"""What runs a model: the interface of a device, the table of devices, and a package for each kind."""

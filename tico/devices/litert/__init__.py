@@ -1,0 +1,1 @@
+"""`device="litert"`: the file's builtins on Google's LiteRT."""

@@ -1,0 +1,136 @@
+"""The Backend of the devices that run a Program: `emulator`, `mock`, `simulator` and `ttnn`."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from tico import lowering
+from tico.devices.backend import Backend, Options
+from tico.devices.ttnn.device import Device, warn
+from tico.devices.ttnn.execution.mesh_runner import MeshRunner
+from tico.devices.ttnn.execution.runner import NEEDS_RESET, ProgramRunner
+from tico.devices.ttnn.execution.store import Store, Watcher
+from tico.errors import DeviceError, TicoError
+from tico.ir import Graph, Model
+from tico.lowering.mesh import lower_for_mesh
+from tico.program import figures as report
+from tico.program.steps import Program
+
+
+class ProgramBackend(Backend):
+    def __init__(self, model: Model, options: Options) -> None:
+        self.device = self.open_device(options)
+        super().__init__(model, replace(options, arch=self.device.arch))
+        try:
+            self._store = Store(self.device)
+        except BaseException:
+            self.device.close()
+            raise
+        self._runners: weakref.WeakSet[ProgramRunner] = weakref.WeakSet()
+        self._announced: set[str] = set()
+        # A finalizer, so that a session that nobody closes lets go too, at the latest when Python exits.
+        self._let_go = weakref.finalize(self, _let_go, self._runners, self._store)
+
+    def open_device(self, options: Options) -> Device:
+        raise NotImplementedError
+
+    def prepare(self, graph: Graph) -> ProgramRunner:
+        if self.options.chips > 1:
+            return self._prepare_for_mesh(graph)
+        program = lowering.lower(graph, self.options, self.model.state)
+        self._announce(program)
+        with self.device.claimed():
+            runner = ProgramRunner(program, self._store, self.options)
+        self._runners.add(runner)
+        return runner
+
+    def _prepare_for_mesh(self, graph: Graph) -> ProgramRunner:
+        lowered = lower_for_mesh(graph, self.options, self.model.state)
+        self._announce(lowered.program)
+        with self.device.claimed():
+            runner = MeshRunner(lowered, self._store, self.options)
+        self._runners.add(runner)
+        return runner
+
+    @contextmanager
+    def watching_calls(self, watcher: Watcher) -> Iterator[None]:
+        self._store.watcher = watcher
+        try:
+            yield
+        finally:
+            self._store.watcher = None
+
+    def begin(self) -> None:
+        self._store.state_written.clear()
+
+    def undo(self) -> None:
+        """States change in place, so a call that fails after its first change cannot be taken back."""
+        if self._store.state_written.is_set():
+            self._store.is_torn = True
+            if isinstance(error := sys.exc_info()[1], TicoError | KeyboardInterrupt):
+                error.args = ("\n".join([*map(str, error.args), NEEDS_RESET]),)
+
+    def reset(self) -> None:
+        with self.device.claimed():
+            self._store.reset()
+
+    def close(self) -> None:
+        self._let_go()
+
+    def _announce(self, program: Program) -> None:
+        counts = report.host_lines(program)
+        listing = report.listed(counts)
+        if counts and not self.options.fallback:
+            raise DeviceError(f"These operators need the host, which fallback=False forbids:{listing}")
+        if not self._announced.issuperset(counts):
+            self._announced.update(counts)
+            warn(f"These operators run on the host, not on the device:{listing}")
+
+
+class EmulatorBackend(ProgramBackend):
+    def open_device(self, options: Options) -> Device:
+        from tico.devices.ttnn.emulator import Emulator
+        from tico.devices.ttnn.emulator.mesh import MeshEmulator
+
+        arch = options.target.arch
+        return Emulator(arch) if options.chips == 1 else MeshEmulator(arch, options.chips)
+
+
+class MockBackend(ProgramBackend):
+    def open_device(self, options: Options) -> Device:
+        from tico.devices.ttnn.chips.mock import open_mock
+
+        if options.trace:
+            raise DeviceError('Capturing a trace crashes ttnn\'s mock. Check trace=True on device="emulator".')
+        return open_mock(options.arch, options.mesh or (1, 1), options.needs_fabric)
+
+
+class SimulatorBackend(ProgramBackend):
+    def open_device(self, options: Options) -> Device:
+        from tico.devices.ttnn.chips.simulator import open_simulator
+
+        return open_simulator(options)
+
+
+class TtnnBackend(ProgramBackend):
+    def open_device(self, options: Options) -> Device:
+        from tico.devices.ttnn.chips.card import open_card
+
+        return open_card(options)
+
+
+def _let_go(runners: weakref.WeakSet[ProgramRunner], store: Store) -> None:
+    device = store.device
+    if device.is_stuck():
+        return  # closing would wait for ever
+    with device.claimed():
+        try:
+            for runner in list(runners):
+                runner.close()
+            store.clear()
+        finally:
+            device.close()

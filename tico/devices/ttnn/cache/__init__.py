@@ -1,0 +1,1 @@
+"""Tiled weights that are kept on disk between runs."""

@@ -1,0 +1,1 @@
+"""The real ttnn: on a card, on its mock chip and on the simulator. Nothing else imports ttnn."""

@@ -1,0 +1,127 @@
+"""Attention as its kernels go through the keys: a chunk at a time, with the running result in bfloat16."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tico.devices.ttnn.emulator.formats import rounded
+from tico.devices.ttnn.emulator.kernels.engine import TF32_BITS, Engine, nearest, packed, truncated
+from tico.devices.ttnn.emulator.kernels.functions import fast_exp
+from tico.devices.ttnn.emulator.kernels.table import Launch, models
+from tico.devices.ttnn.emulator.meanings.decoding import place_in
+from tico.program.specs import BFLOAT16, FLOAT32, TILE_SIZE, DataType, Symbol
+
+_LOWEST = torch.finfo(torch.bfloat16).min
+_HALF_TILE = TILE_SIZE // 2
+
+
+class _RunningSoftmax:
+    """The softmax of scores times values. `buffers` is the format of the scores, their powers and their sum."""
+
+    def __init__(self, engine: Engine, scale: float, exp: Callable[[Tensor], Tensor], buffers: DataType) -> None:
+        self._engine, self._scale, self._exp, self._buffers = engine, scale, exp, buffers
+        self._state: tuple[Tensor, Tensor, Tensor] | None = None
+
+    def add(self, scores: Tensor, values: Tensor | None) -> None:
+        """Without `values` the scores are a sink's, which only take their share."""
+        largest = packed(scores.amax(-1, keepdim=True)).clamp_(min=_LOWEST)
+        if self._state:
+            largest = torch.maximum(largest, self._state[0])
+        powers = self._read(self._exp((scores - largest).mul_(self._scale)))
+        total = packed(powers.sum(-1, keepdim=True), self._buffers)
+        mixed = None if values is None else packed(self._engine.matmul(powers, values, is_short=True))
+        if self._state:
+            correction = packed(((self._state[0] - largest) * self._scale).exp_())
+            total = packed(total + self._read(self._state[1]) * correction, self._buffers)
+            earlier = packed(self._state[2] * correction)
+            mixed = earlier if mixed is None else packed(earlier.add_(mixed))
+        assert mixed is not None
+        self._state = largest, total, mixed
+
+    def scores(self, q: Tensor, k: Tensor) -> Tensor:
+        return self._read(self._engine.matmul(q, k.mT, is_short=True))
+
+    def result(self) -> Tensor:
+        assert self._state
+        _, total, mixed = self._state
+        return self._engine.multiply(mixed, packed(1 / self._read(total), self._buffers))
+
+    def _read(self, x: Tensor) -> Tensor:
+        """After a trip through a buffer."""
+        return truncated(x, TF32_BITS) if self._buffers is FLOAT32 else packed(x)
+
+
+def _exp_for(program_config: Symbol | None) -> Callable[[Tensor], Tensor]:
+    return fast_exp if program_config is None or program_config.option("exp_approx_mode", True) else torch.exp_
+
+
+def _chunks(keys: int, program_config: Symbol | None, default: int) -> list[slice]:
+    size = (program_config and program_config.option("k_chunk_size")) or default
+    return [slice(start, min(start + size, keys)) for start in range(0, keys, size)]
+
+
+@models("transformer.scaled_dot_product_attention")
+def attention(
+    launch: Launch,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    attn_mask: Tensor | None = None,
+    is_causal: bool = True,
+    scale: float | None = None,
+    attention_sink: Tensor | None = None,
+    program_config: Symbol | None = None,
+    compute_kernel_config: Symbol | None = None,
+) -> Tensor:
+    engine = Engine(2).configured(compute_kernel_config)
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    running = _RunningSoftmax(engine, scale, _exp_for(program_config), engine.dst)
+    q, k, v = q.contiguous(), *(x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    if attn_mask is not None:  # the kernel scales the mask with the scores, so ttnn divides it first
+        attn_mask = rounded(attn_mask / scale, BFLOAT16)
+    elif is_causal:
+        attn_mask = torch.full((q.shape[2], k.shape[2]), -torch.inf, device="cpu").triu(1)
+    for chunk in _chunks(k.shape[2], program_config, TILE_SIZE):
+        scores = running.scores(q, k[:, :, chunk])
+        if attn_mask is not None:
+            scores = engine.held(nearest(scores.add_(attn_mask[..., chunk]), TF32_BITS))
+        running.add(scores, v[:, :, chunk])
+    if attention_sink is not None:
+        running.add(attention_sink.expand(*q.shape[:-1], 1), None)
+    return launch.packed(running.result())
+
+
+@models("transformer.scaled_dot_product_attention_decode")
+def decode_attention(
+    launch: Launch,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    cur_pos_tensor: Tensor,
+    scale: float,
+    program_config: Symbol | None = None,
+    compute_kernel_config: Symbol | None = None,
+) -> Tensor:
+    """Its buffers are always bfloat16. Heads that fit half a tile get the fast exp, whatever is asked."""
+    exp = fast_exp if q.shape[2] <= _HALF_TILE else _exp_for(program_config)
+    running = _RunningSoftmax(Engine(2).configured(compute_kernel_config), scale, exp, BFLOAT16)
+    groups = q.reshape(1, k.shape[1], -1, q.shape[3])
+    for chunk in _chunks(place_in(k, cur_pos_tensor) + 1, program_config, 4 * TILE_SIZE):
+        running.add(running.scores(groups, k[:, :, chunk]), v[:, :, chunk])
+    return launch.packed(running.result().reshape(q.shape))
+
+
+@models("experimental.rotary_embedding_hf")
+def rotary_embedding(
+    launch: Launch, x: Tensor, cos: Tensor, sin: Tensor, *, compute_kernel_config: Symbol | None = None, **options: Any
+) -> Tensor:
+    engine = Engine().configured(compute_kernel_config)
+    first, second = x.chunk(2, -1)
+    terms = engine.multiply(x, cos), engine.multiply(torch.cat([-second, first], -1), sin)
+    return launch.packed(engine.add(*map(launch.packed, terms)))

@@ -1,0 +1,1 @@
+"""What each ttnn function means, exactly, as a function of torch tensors."""

@@ -1,0 +1,35 @@
+"""Attention for one new token over a key-value cache."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+from tico.devices.ttnn.emulator.table import Fault, emulates
+
+
+def place_in(cache: Tensor, position: Tensor) -> int:
+    if not 0 <= int(position) < cache.shape[2]:
+        raise Fault(f"the position {int(position)} is outside a cache of {cache.shape[2]}")
+    return int(position)
+
+
+@emulates("ttnn.experimental.nlp_create_qkv_heads_decode")
+def nlp_create_qkv_heads_decode(x: Tensor, *, num_heads: int, num_kv_heads: int) -> tuple[Tensor, ...]:
+    counts = [num_heads, num_kv_heads, num_kv_heads]
+    return tuple(x.reshape(1, 1, sum(counts), -1).split(counts, 2))
+
+
+@emulates("ttnn.experimental.paged_update_cache")
+def paged_update_cache(cache: Tensor, new: Tensor, *, update_idxs_tensor: Tensor) -> Tensor:
+    return cache.select_scatter(new[0], 2, place_in(cache, update_idxs_tensor))
+
+
+@emulates("ttnn.transformer.scaled_dot_product_attention_decode")
+def scaled_dot_product_attention_decode(
+    q: Tensor, k: Tensor, v: Tensor, *, cur_pos_tensor: Tensor, scale: float, **configs: Any
+) -> Tensor:
+    seen = place_in(k, cur_pos_tensor) + 1
+    groups = q.reshape(1, k.shape[1], -1, q.shape[3])
+    return ((groups @ k[:, :, :seen].mT * scale).softmax(-1) @ v[:, :, :seen]).reshape(q.shape)

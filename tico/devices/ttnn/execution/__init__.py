@@ -1,0 +1,1 @@
+"""Running a Program on any Device: its steps, its weights and state, traces and timeouts."""

@@ -1,0 +1,120 @@
+"""One Program on a device, ready to run, with its checks, its trace, its timeout and its report."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from tico.devices.backend import Observer, Options, Runner
+from tico.devices.ttnn.execution.executor import Executor, Hook, Read
+from tico.devices.ttnn.execution.guard import check_guard
+from tico.devices.ttnn.execution.store import Store
+from tico.devices.ttnn.execution.tracing import Replayer, traceable
+from tico.devices.ttnn.execution.watchdog import run_within
+from tico.errors import DeviceError
+from tico.program import figures as report
+from tico.program import ledger, roofline
+from tico.program.calls import FUNCTIONS
+from tico.program.listing import format_program
+from tico.program.per_chip import each
+from tico.program.steps import Download, Program, Step
+from tico.program.target import target_of
+
+NEEDS_RESET = "The model's state may be half updated: call reset() before the next run."
+
+
+class ProgramRunner(Runner):
+    def __init__(self, program: Program, store: Store, options: Options) -> None:
+        self.program = traceable(program) if options.trace else program
+        self._store = store
+        self._device = store.device
+        self._timeout = options.timeout
+        self._formats = options.formats
+        self._executor: Executor | None = Executor(self.program, store)
+        self._replayer = Replayer(self._executor) if options.trace else None
+        self._prepares = any(FUNCTIONS[call.function].prepares for call in program.calls)
+        self._launches: int | None = None
+
+    def __call__(self, inputs: Sequence[torch.Tensor], observer: Observer | None = None) -> list[torch.Tensor]:
+        if observer is not None and not self._device.gives_numbers:
+            raise DeviceError('The mock gives no numbers to compare. Use device="emulator".')
+        return self.run(inputs, _hook_for(observer) if observer else None)
+
+    def run(self, inputs: Sequence[torch.Tensor], hook: Hook | None = None) -> list[torch.Tensor]:
+        """With a `hook`, which sees every step, no trace is used."""
+        with self._device.claimed():
+            executor = self.open_executor()
+            inputs = [tensor.detach() if getattr(tensor, "requires_grad", False) else tensor for tensor in inputs]
+            if self._store.is_torn:
+                raise DeviceError(f"An earlier call failed part-way. {NEEDS_RESET}")
+            if self.program.guard.limits:
+                each(check_guard, self.program.guard, inputs)
+            if self._replayer is not None and hook is None and self._store.watcher is None:
+                return self._guarded(executor, self._replayer, inputs, None)
+            return self._counted(executor, inputs, hook)
+
+    def report(self) -> dict[str, Any]:
+        figures = {"arch": self._device.arch, "precision": dict(self._formats), **report.figures(self.program)}
+        figures["unconfirmed"] = ledger.unconfirmed(self.program, self._device.arch, self._device.ttnn_version)
+        if self._device.launch_count() is not None:
+            figures["launches"] = self._launches if self._launches is not None else self._count_launches()
+        figures["roofline"] = roofline.estimate(self.program, target_of(self._device.arch), self._launches)
+        return figures
+
+    def listing(self) -> str:
+        return format_program(self.program)
+
+    def close(self) -> None:
+        if self._executor is not None and not self._device.is_stuck():
+            with self._device.claimed():
+                if self._replayer is not None:
+                    self._replayer.close()
+                self._executor.close()
+                self._executor = self._replayer = None
+
+    def open_executor(self) -> Executor:
+        if self._executor is None:
+            raise DeviceError("The session is closed. Open another with tico.load().")
+        return self._executor
+
+    def _guarded(self, executor: Executor, run: Any, inputs: Sequence[torch.Tensor], hook: Hook | None) -> Any:
+        if self._timeout is None:
+            return run(inputs, hook)
+        return run_within(self._timeout, executor, lambda watched: run(inputs, watched), hook)
+
+    def _counted(self, executor: Executor, inputs: Sequence[torch.Tensor], hook: Hook | None) -> list[torch.Tensor]:
+        # Preparing a convolution's weights launches operations that later runs do not.
+        is_typical = hook is None and self._store.watcher is None and (executor.is_warm or not self._prepares)
+        before = self._device.launch_count() if is_typical and self._launches is None else None
+        outputs = self._guarded(executor, executor, inputs, hook)
+        if before is not None:
+            self._launches = (self._device.launch_count() or 0) - before
+        return outputs
+
+    def _count_launches(self) -> int:
+        """Run on zeros until a warm run has been counted, leaving the state as it is."""
+        with self._device.claimed():
+            is_warm = self.open_executor().is_warm
+            executor = Executor(replace(self.program, outputs=[]), self._store, blind=True)
+            executor.is_warm = is_warm
+            with self._store.restoring():
+                while self._launches is None:
+                    self._counted(executor, [], None)
+        return self._launches
+
+
+def _hook_for(observer: Observer) -> Hook:
+    """Show each Graph value once, from the first tensor that holds it."""
+    seen = set()
+
+    def hook(step: Step, read: Read) -> None:
+        for tensor in () if isinstance(step, Download) else step.results:
+            value = tensor.value
+            if value is not None and value.node is not None and value not in seen:
+                seen.add(value)
+                observer(value, read(tensor).to(value.dtype.to_torch()).reshape(value.static_shape))
+
+    return hook

@@ -1,0 +1,1 @@
+"""Rules for operators that move elements without computing on them."""

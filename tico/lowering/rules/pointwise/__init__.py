@@ -1,0 +1,1 @@
+"""Rules for operators that work on each element alone."""

@@ -1,0 +1,226 @@
+"""Convolutions. A chain of them stays flattened and sharded in L1, and one that is too large is sliced from DRAM."""
+
+from __future__ import annotations
+
+import math
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from tico.ir import Builder, Value, ops
+from tico.lowering.fusion.activation import ACTIVATED
+from tico.lowering.rules.activation import activate, fused_activation
+from tico.lowering.rules.spatial.windows import Padding, image_for, pad_image, pick_rows, taps, unrolled, window_of
+from tico.lowering.select import l1
+from tico.lowering.select.lowerer import Lowerer, Sizes
+from tico.lowering.select.registry import composes, lowers
+from tico.program.calls import require
+from tico.program.calls.conv import widest_kernel
+from tico.program.sharding import BLOCK, HEIGHT
+from tico.program.specs import DEVICE, ROW_MAJOR, TILE_SIZE, Memory, Spec, Symbol, unary
+from tico.program.steps import DeviceTensor
+
+DEPTHWISE = (ops.DEPTHWISE_CONV_2D, ACTIVATED[ops.DEPTHWISE_CONV_2D])
+CONVOLUTIONS = (ops.CONV_2D, ACTIVATED[ops.CONV_2D], *DEPTHWISE)
+_MOST_DENSE_WEIGHTS = 1 << 26
+
+
+def _filters(tt: Lowerer, weight: Value) -> Value:
+    """The weight as [O, KH, KW, C / groups]."""
+    return tt.g.transpose(weight, (3, 1, 2, 0)) if tt.node.op in DEPTHWISE else weight
+
+
+def _kernel(weight: Value) -> tuple[int, ...]:
+    return weight.static_shape[1:3]
+
+
+@lowers(*CONVOLUTIONS, layout=ROW_MAJOR, sharded=True)
+def conv2d(
+    tt: Lowerer, x: Value, weight: Value, bias: Value, *, activation: str, **geometry: Any
+) -> DeviceTensor | Value:
+    require(weight.data is not None and bias.data is not None, "ttnn.conv2d prepares its weights on the host")
+    window = window_of(tt, x, _kernel(weight), **geometry)
+    filters = _filters(tt, weight)
+    groups = x.static_shape[3] // filters.static_shape[3]
+    plan = _plan_in_l1(window)
+    is_sharded = any(not tensor.memory.is_interleaved for tensor in tt.held(x))
+    if groups == 1 and _is_patches(window) and not (plan and is_sharded and window.is_pointwise):
+        return _linear(tt.g, _patches(tt.g, x, window), filters, bias, activation)
+    if window.image[2] == window.result[2] == window.kernel[1] == 1 < window.result[1]:
+        return _as_one_line(tt, x, weight, bias)
+    # ttnn makes room in its index tables for 15 lines of the result in every 32 pixels.
+    is_narrow = window.result[2] <= 2 and window.result[0] * window.result[1] > 15
+    require(window.is_pointwise or not is_narrow, "ttnn.conv2d fails on a result that is 1 or 2 pixels wide")
+    require(plan or _fits_in_slices(window), "the convolution's weights do not fit in L1")
+    dense = math.prod(window.kernel) * window.image[3] * window.result[3]
+    require(groups == 1 or dense <= _MOST_DENSE_WEIGHTS, "ttnn.conv2d would fill the groups up with too many zeros")
+    need, options = plan or (None, {})
+    dtype = tt.format(x)
+    config = Symbol("ttnn.Conv2dConfig")(
+        # The parameter turns off the approximation, which only here is the default.
+        activation=unary("GELU", 0.0) if activation == "GELU" else fused_activation(activation),
+        # Otherwise each distinct convolution keeps some of the small L1 region, until that runs out.
+        config_tensors_in_dram=True,
+        enable_kernel_stride_folding=False,
+        # Grouped filters are few and sensitive, so they are never block floats.
+        weights_dtype=tt.formats.of_weight(tt.node) if groups == 1 and not tt.is_wide else dtype,
+        **options,
+    )
+    if window.dilation[1] == 1 and 0 < (widest := widest_kernel(window.image[3], dtype, config)) < window.kernel[1]:
+        return activate(tt.g, _in_strips(tt, x, weight, bias, window, widest), activation)
+
+    def on_host(value: Value, shape: Sizes) -> DeviceTensor:
+        return tt.constant(value, Spec(tuple(shape), dtype, ROW_MAJOR, Memory.HOST))
+
+    oihw = tt.g.transpose(filters, (0, 3, 1, 2))
+    (top, bottom), (left, right) = window.padding
+    return tt.conv2d(
+        input_tensor=image_for(tt, x, window, need),
+        weight_tensor=on_host(oihw, oihw.static_shape),
+        bias_tensor=on_host(bias, (1, 1, 1, window.result[3])),
+        device=DEVICE,
+        in_channels=window.image[3],
+        out_channels=window.result[3],
+        batch_size=window.image[0],
+        input_height=window.image[1],
+        input_width=window.image[2],
+        kernel_size=window.kernel,
+        stride=window.stride,
+        padding=(top, left) if (top, left) == (bottom, right) else (top, bottom, left, right),
+        dilation=window.dilation,
+        groups=groups,
+        conv_config=config,
+        compute_config=tt.formats.compute,
+        # Without one, ttnn slices an image in DRAM as finely as it must.
+        slice_config=plan and Symbol("ttnn.Conv2dL1FullSliceConfig"),
+    )
+
+
+def _in_strips(tt: Lowerer, x: Value, weight: Value, bias: Value, window: l1.Window, widest: int) -> Value:
+    """The sum of the convolutions with strips of the kernel, each at most `widest` taps wide."""
+    g, op = tt.g, ops.DEPTHWISE_CONV_2D if tt.node.op in DEPTHWISE else ops.CONV_2D
+    padded = pad_image(g, x, ((0, 0), window.padding[1]))
+    geometry = {"stride": window.stride, "dilation": window.dilation, "padding": (window.padding[0], (0, 0))}
+    reach, sums = (window.result[2] - 1) * window.stride[1], []
+    for strip in np.array_split(np.arange(window.kernel[1]), math.ceil(window.kernel[1] / widest)):
+        first, count = int(strip[0]), len(strip)
+        operands = g.narrow(padded, 2, first, reach + count), g.narrow(weight, 2, first, count)
+        sums.append(g.op(op, *operands, g.full(bias.shape, 0, bias.dtype) if first else bias, **geometry))
+    return reduce(g.add, sums)
+
+
+def _as_one_line(tt: Lowerer, x: Value, weight: Value, bias: Value) -> Value:
+    """An image that is one pixel wide has the same elements as one that is one pixel high."""
+    swapped = {name: tt.node.attrs[name][::-1] for name in ("stride", "dilation", "padding")}
+    return tt.g.clone_with(tt.node, *(tt.g.transpose(y, (0, 2, 1, 3)) for y in (x, weight)), bias, **swapped)
+
+
+def _plan_in_l1(window: l1.Window) -> tuple[int, dict[str, Any]] | None:
+    """The bytes needed and the options, with the tallest blocks that fit."""
+    scheme = window.scheme
+    _, (rows, _) = window.shards(scheme)
+    lower = [] if window.is_pointwise else [size for size in (256, 128, 64, TILE_SIZE) if size < rows]
+    for block_rows in (rows, *lower):
+        buffers = window.buffer_bytes(scheme, block_rows)
+        if window.fits(scheme, buffers):
+            options = {"shard_layout": Symbol(f"ttnn.TensorMemoryLayout.{scheme}"), "reshard_if_not_optimal": True}
+            if block_rows < rows:
+                options["act_block_h_override"] = block_rows  # type: ignore[assignment]
+            return window.tensor_bytes(scheme) + buffers, options
+    return None
+
+
+def _fits_in_slices(window: l1.Window) -> bool:
+    return min(window.buffer_bytes(scheme, TILE_SIZE) for scheme in (HEIGHT, BLOCK)) <= 4 * l1.BUDGET
+
+
+def _is_patches(window: l1.Window) -> bool:
+    """Whether the windows lie side by side, which makes the convolution a plain matrix product."""
+    return window.kernel == window.stride and window.dilation == (1, 1) and not any(map(any, window.padding))
+
+
+def _patches(g: Builder, x: Value, window: l1.Window) -> Value:
+    (batch, lines, columns, _), (down, across), channels = window.result, window.kernel, window.image[3]
+    whole = g.slice(x, (0, 0, 0, 0), (batch, lines * down, columns * across, channels))
+    if down > 1:
+        whole = g.transpose(g.reshape(whole, (batch * lines, down, columns, across * channels)), (0, 2, 1, 3))
+    return g.reshape(whole, (batch * lines * columns, down * across * channels))
+
+
+def _linear(g: Builder, rows: Value, filters: Value, bias: Value, activation: str) -> Value:
+    op = ops.FULLY_CONNECTED if activation in ops.ACTIVATIONS else ACTIVATED[ops.FULLY_CONNECTED]
+    return g.op(op, rows, g.reshape(filters, (filters.shape[0], -1)), bias, activation=activation)
+
+
+@lowers(*CONVOLUTIONS)
+def conv_by_matmul(tt: Lowerer, x: Value, weight: Value, bias: Value, *, activation: str, **geometry: Any) -> Value:
+    """For weights that are computed on the device, and whatever else ttnn.conv2d cannot take."""
+    g, window = tt.g, window_of(tt, x, _kernel(weight), **geometry)
+    outputs, count = window.result[3], math.prod(window.kernel)
+    if tt.node.op in DEPTHWISE and outputs == window.image[3]:
+        products = g.mul(taps(g, x, window), g.reshape(weight, (count, 1, outputs)))
+        return activate(g, g.add(g.reduce(ops.SUM, products, [0]), bias), activation)
+    filters = _filters(tt, weight)
+    depth = filters.static_shape[3]
+    groups = window.image[3] // depth
+    if groups == 1 and _is_patches(window):
+        return _linear(g, _patches(g, x, window), filters, bias, activation)
+    rows = unrolled(g, x, window, groups)
+    if groups == 1:
+        return _linear(g, rows, filters, bias, activation)
+    sums = g.matmul(rows, g.reshape(filters, (groups, -1, count * depth)), adjoint_rhs=True)
+    return activate(g, g.add(g.reshape(g.transpose(sums, (1, 0, 2)), (-1, outputs)), bias), activation)
+
+
+@composes(ops.TRANSPOSE_CONV)
+def transposed(
+    g: Builder, x: Value, weight: Value, bias: Value, *, stride: Sizes, padding: Padding, activation: str
+) -> Value:
+    """One ordinary convolution computes every phase of the stride as channels, so no zeros are multiplied."""
+    outputs, *kernel, channels = weight.static_shape
+    reach = [math.ceil(size / step) for size, step in zip(kernel, stride)]
+    filters = pad_image(g, weight, tuple((0, n * step - size) for n, step, size in zip(reach, stride, kernel)))
+    # For each phase and output channel, the taps that reach it, last first.
+    places = np.arange(int(filters.numel) // channels).reshape(outputs, reach[0], stride[0], reach[1], stride[1])
+    places = places[:, ::-1, :, ::-1].transpose(2, 4, 0, 1, 3)
+    filters = g.reshape(pick_rows(g, filters, channels, places), (-1, *reach, channels))
+    biases = g.reshape(g.broadcast_to(bias, (math.prod(stride), outputs)), (-1,))
+
+    ends = [
+        (n - 1) * step + size - after for n, step, size, (_, after) in zip(x.static_shape[1:], stride, kernel, padding)
+    ]
+    around = tuple(
+        (n - 1, max(math.ceil(end / step) - size, 0))
+        for n, end, step, size in zip(reach, ends, stride, x.static_shape[1:])
+    )
+    phases = g.op(ops.CONV_2D, x, filters, biases, padding=around, activation=activation)
+    batch, lines, columns, _ = phases.static_shape
+    woven = g.transpose(g.reshape(phases, (batch * lines, columns, stride[0], -1)), (0, 2, 1, 3))
+    full = g.reshape(woven, (batch, lines * stride[0], columns * stride[1], outputs))
+    (top, _), (left, _) = padding
+    return g.slice(full, (0, top, left, 0), (batch, ends[0] - top, ends[1] - left, outputs))
+
+
+@lowers(ops.CONV_3D, sharded=True)
+def conv3d(
+    tt: Lowerer,
+    x: Value,
+    weight: Value,
+    bias: Value,
+    *,
+    stride: Sizes,
+    dilation: Sizes,
+    padding: Padding,
+    activation: str,
+) -> Value:
+    """The frames that a window covers go side by side as channels, and the result's frames are the batch."""
+    g, frames = tt.g, tt.result.static_shape[1]
+    batch, _, height, width, channels = x.static_shape
+    depth, *kernel, _, outputs = weight.static_shape
+    padded = g.pad(g.reshape(x, (batch, -1, height * width, channels)), ((0, 0), padding[0], (0, 0), (0, 0)))
+    stacked = g.concat([g.narrow(padded, 1, tap * dilation[0], frames, stride[0]) for tap in range(depth)], 3)
+    images = g.reshape(stacked, (batch * frames, height, width, depth * channels))
+    filters = g.reshape(g.transpose(weight, (4, 1, 2, 0, 3)), (outputs, *kernel, depth * channels))
+    geometry = {"stride": stride[1:], "dilation": dilation[1:], "padding": padding[1:]}
+    return g.op(ops.CONV_2D, images, filters, bias, activation=activation, **geometry)

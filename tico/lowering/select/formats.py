@@ -1,0 +1,71 @@
+"""Which number format each value has on the device, and how the matrix engine computes."""
+
+from __future__ import annotations
+
+from tico.ir import Graph, Node, Value, ops
+from tico.lowering.select.nonfinite import COMPARISONS, tested_values
+from tico.lowering.select.overrides import Overrides
+from tico.program.specs import BFLOAT4_B, BFLOAT8_B, BFLOAT16, FLOAT32, INT32, DataType, compute_config
+from tico.program.target import Target
+
+WEIGHT_FORMATS = {"fp32": FLOAT32, "bf16": BFLOAT16, "bfp8": BFLOAT8_B, "bfp4": BFLOAT4_B}
+
+_ROUNDINGS = {ops.FLOOR, ops.CEIL, ops.ROUND, ops.TRUNC, ops.FLOOR_DIV, ops.FLOOR_MOD}
+_NEED_EVERY_DIGIT = {ops.SIN, ops.COS, ops.ARG_MAX, ops.ARG_MIN, ops.TOPK_V2, *_ROUNDINGS, *COMPARISONS}
+
+
+class Formats:
+    """Integers are int32. Floats follow the precision, and so do booleans, as 0 and 1."""
+
+    def __init__(self, graph: Graph, precision: str, target: Target, overrides: Overrides | None = None) -> None:
+        self.precision = precision
+        self._overrides = overrides
+        self.float = FLOAT32 if precision == "fp32" else BFLOAT16
+        self.tested = tested_values(graph)
+        """The values whose NaNs and infinities have to be kept."""
+        self.counted = _counted(graph)
+        """The floats that are computed from integers and masks alone."""
+        self.wide = _index_arithmetic(graph, self.counted) | self.tested
+        """The values that are float32 at any precision."""
+        if overrides and precision != "fp32":
+            asked = [node for node in graph.nodes if overrides.of(node) == "fp32"]
+            self.wide.update(value for node in asked for value in node.outputs if value.dtype.is_float)
+        self.compute = compute_config(target.best_fidelity)
+        self.narrow_compute = compute_config("HiFi4", fp32_dest_acc_en=False)
+        """For a kernel that needs the whole destination register, of which float32 accumulation leaves half."""
+
+    def of(self, value: Value) -> DataType:
+        if value.dtype.is_integer:
+            return INT32
+        return FLOAT32 if value in self.wide else self.float
+
+    def of_weight(self, node: Node) -> DataType:
+        """The format of a product's constant matrix."""
+        return WEIGHT_FORMATS[self._overrides.of(node) if self._overrides else self.precision]
+
+
+def _counted(graph: Graph) -> set[Value]:
+    counted: set[Value] = set()
+    for node in graph.nodes:
+        varying = [x for x in node.inputs if x.data is None]
+        from_integers = node.op is ops.CAST and not node.inputs[0].dtype.is_float
+        from_counted = any(x in counted for x in varying) and all(x in counted or not x.dtype.is_float for x in varying)
+        if from_integers or from_counted:
+            counted.update(value for value in node.outputs if value.dtype.is_float)
+    return counted
+
+
+def _index_arithmetic(graph: Graph, counted: set[Value]) -> set[Value]:
+    """The counted floats on their way to an index, a comparison or an angle.
+
+    bfloat16 counts only to 256, so position 1001 times a rotary frequency would be off by whole radians.
+    """
+    wide: set[Value] = set()
+    for node in reversed(graph.nodes):
+        if _needs_every_digit(node) or any(value in wide for value in node.outputs):
+            wide.update(x for x in node.inputs if x in counted)
+    return wide
+
+
+def _needs_every_digit(node: Node) -> bool:
+    return node.op in _NEED_EVERY_DIGIT or (node.op is ops.CAST and node.output.dtype.is_integer)

@@ -1,0 +1,1 @@
+"""The second IR: a Program of ttnn calls, with their declarations, its verifier, its cost and its Target."""

@@ -1,0 +1,73 @@
+"""Normalisations and softmax."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from tico.program.calls.table import (
+    KernelPath,
+    axes_path,
+    axis_of,
+    declares,
+    require,
+    require_dtype,
+    require_tiles,
+    tiles_of,
+)
+from tico.program.specs import BFLOAT8_B, BFLOAT16, FLOAT32, TILE_SIZE, Spec, Symbol
+
+
+def _require_narrow(*operands: Spec | None) -> None:
+    """These kernels subtract on the matrix engine, so what float32 numbers near 100 differ by is lost."""
+    require(all(x.dtype is not FLOAT32 for x in filter(None, operands)), "keeps only 10 bits of a float32's mantissa")
+    require_dtype((BFLOAT16, BFLOAT8_B), *operands)
+
+
+def _norm_path(x: Spec, **options: Any) -> KernelPath:
+    """ttnn goes over a row in several passes once its buffers outgrow L1, which no row of 64 tiles makes them do."""
+    tiles = tiles_of(x.shape[-1])
+    return {"padded row": x.shape[-1] % TILE_SIZE, "long row": 64 < tiles <= 256, "row beyond L1": tiles > 256}
+
+
+@declares("ttnn.layer_norm", compute_config="compute_kernel_config", path=_norm_path)
+@declares("ttnn.rms_norm", compute_config="compute_kernel_config", path=_norm_path)
+def norm(
+    x: Spec,
+    *,
+    epsilon: float = 1e-12,
+    weight: Spec | None = None,
+    bias: Spec | None = None,
+    residual_input_tensor: Spec | None = None,
+    compute_kernel_config: Symbol | None = None,
+) -> Spec:
+    """Normalises `x + residual_input_tensor` over the last dimension."""
+    require_tiles(x, weight, bias, residual_input_tensor)
+    _require_narrow(x, residual_input_tensor)
+    require_dtype((BFLOAT16, FLOAT32), weight, bias)
+    require(x.rank, "needs a dimension to normalise")
+    for row in filter(None, (weight, bias)):
+        is_row = row.shape[-1:] == x.shape[-1:] and math.prod(row.shape[:-1]) == 1
+        require(is_row, "needs a weight and a bias of one row")
+    if residual_input_tensor is not None:
+        require(residual_input_tensor.shape == x.shape, "needs a residual of the input's shape")
+    return x.like()
+
+
+def _softmax_path(x: Spec, dim: int = -1, **options: Any) -> KernelPath:
+    return {**axes_path(x, [dim]), **(_norm_path(x) or {})}
+
+
+@declares("ttnn.softmax", spoils_fill=True, compute_config="compute_kernel_config", path=_softmax_path)
+def softmax(
+    x: Spec,
+    dim: int = -1,
+    *,
+    numeric_stable: bool = True,
+    compute_kernel_config: Symbol | None = None,
+) -> Spec:
+    require_tiles(x)
+    _require_narrow(x)
+    require(numeric_stable, "overflows without numeric_stable")
+    axis_of(x, dim)
+    return x.like()

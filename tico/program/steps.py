@@ -1,0 +1,267 @@
+"""The Program: the flat list of steps that runs a Graph on a ttnn device.
+
+    %0 = upload($0)                                        # bfloat16[2, 8] TILE DRAM
+    %1 = ttnn.softmax(%0, dim=-1, numeric_stable=True)     # model.py:14
+         ttnn.deallocate(%0)
+    $1 = download(%1)
+
+Build one with `tico.program.builder.Calls`. Steps are mutable, so a planner can insert releases
+and give a call its destination afterwards. Tensors compare by identity, and each is the result of
+exactly one step, or else an input, a constant, a weight or a state. Every step has `operands`,
+`results` and `source`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from tico.ir import Node, Value
+from tico.program.specs import DataType, Layout, Memory, Spec
+
+if TYPE_CHECKING:
+    import torch
+
+Recipe = Callable[[], "torch.Tensor"]
+
+
+@dataclass(eq=False)
+class DeviceTensor:
+    """A tensor on the device.
+
+    `value` is the Graph value that it holds, if any: the same elements in the same order, though
+    perhaps in another shape. Comparisons with PyTorch go by it.
+    """
+
+    spec: Spec
+    value: Any = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.spec.shape
+
+    @property
+    def rank(self) -> int:
+        return self.spec.rank
+
+    @property
+    def dtype(self) -> DataType:
+        return self.spec.dtype
+
+    @property
+    def layout(self) -> Layout:
+        return self.spec.layout
+
+    @property
+    def memory(self) -> Memory:
+        return self.spec.memory
+
+
+@dataclass(eq=False)
+class HostTensor:
+    """A torch tensor in the Graph's own shape and dtype. `dtype` is torch's name, as "int64".
+
+    With `constant` it needs no step to make it. `name` is what error messages call it.
+    """
+
+    shape: tuple[int, ...]
+    dtype: str
+    name: str = ""
+    constant: Recipe | None = None
+    value: Any = None
+
+
+Tensor = DeviceTensor | HostTensor
+
+
+def map_tensors(argument: Any, change: Callable[[DeviceTensor], Any]) -> Any:
+    """`argument` with `change` applied to each device tensor, inside lists, tuples and dicts."""
+    if isinstance(argument, DeviceTensor):
+        return change(argument)
+    if isinstance(argument, (list, tuple)):
+        return type(argument)(map_tensors(item, change) for item in argument)
+    if isinstance(argument, dict):
+        return {key: map_tensors(item, change) for key, item in argument.items()}
+    return argument
+
+
+def tensors_in(argument: Any) -> tuple[DeviceTensor, ...]:
+    found: list[DeviceTensor] = []
+    map_tensors(argument, found.append)
+    return tuple(found)
+
+
+@dataclass(eq=False)
+class Call:
+    """`results = function(*args, **kwargs)`, where `function` is a name such as "ttnn.add".
+
+    Arguments are device tensors, numbers, strings, None, the constants and Symbols of
+    `tico.program.specs`, and lists or tuples of those. A call that writes into an operand still
+    has a result of its own, which shares that operand's buffer: see `calls.shared_operand`.
+    """
+
+    function: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    results: tuple[DeviceTensor, ...]
+    source: Any = None
+
+    @property
+    def operands(self) -> tuple[DeviceTensor, ...]:
+        return tensors_in((self.args, self.kwargs))
+
+
+@dataclass(eq=False)
+class Upload:
+    """Copy a host tensor into a new buffer, reshaped and converted to the result's spec.
+
+    An integer that the device's format cannot hold exactly is an error at run time, and so is one
+    outside `bounds` (lowest and highest, inclusive), which is for indices. True becomes 1. A
+    finite float stays finite: float32's lowest becomes bfloat16's lowest.
+    """
+
+    host: HostTensor
+    result: DeviceTensor
+    bounds: tuple[int, int] | None = None
+    source: Any = None
+    as_mask: bool = False
+    """Whatever is not 0 becomes 1."""
+
+    @property
+    def operands(self) -> tuple[HostTensor, ...]:
+        return (self.host,)
+
+    @property
+    def results(self) -> tuple[DeviceTensor, ...]:
+        return (self.result,)
+
+
+@dataclass(eq=False)
+class Download:
+    """Copy a tensor of any layout to the host, reshaped and converted to the result's type."""
+
+    tensor: DeviceTensor
+    result: HostTensor
+    source: Any = None
+
+    @property
+    def operands(self) -> tuple[DeviceTensor, ...]:
+        return (self.tensor,)
+
+    @property
+    def results(self) -> tuple[HostTensor, ...]:
+        return (self.result,)
+
+
+@dataclass(eq=False)
+class HostStep:
+    """Run a Graph node with the CPU kernels, because of `reason`.
+
+    `inputs` stand for the node's inputs one by one, with None for an absent one.
+    """
+
+    node: Any
+    inputs: tuple[HostTensor | None, ...]
+    results: tuple[HostTensor, ...]
+    reason: str
+    source: Any = None
+    refused: Call | None = None
+    """The call that `reason` is about, if there is one."""
+
+    @property
+    def operands(self) -> tuple[HostTensor, ...]:
+        return tuple(tensor for tensor in self.inputs if tensor is not None)
+
+    @property
+    def operator(self) -> str:
+        return str(self.node.op.name)
+
+
+@dataclass(eq=False)
+class Release:
+    """Free a tensor's buffer, even while a view shares it. Freeing it again does nothing.
+
+    So release a tensor and all its possible views after the last use of any of them. With
+    `force=False` only this name is dropped, which is right for a possible view of a weight or
+    a state. What a Program does not release is dropped when the run ends.
+    """
+
+    tensor: DeviceTensor
+    force: bool = True
+    source: Any = None
+
+    @property
+    def operands(self) -> tuple[DeviceTensor, ...]:
+        return (self.tensor,)
+
+    @property
+    def results(self) -> tuple[DeviceTensor, ...]:
+        return ()
+
+
+Step = Call | Upload | Download | HostStep | Release
+
+
+@dataclass(eq=False)
+class Weight:
+    """A constant that goes to the device once, converted like an Upload.
+
+    The Programs of a session share one copy for each `key` and spec, so the key must tell apart
+    whatever `make` can return. With Memory.HOST it stays on the host until a convolution
+    prepares it, and the prepared form is kept.
+    """
+
+    tensor: DeviceTensor
+    key: Hashable
+    make: Recipe
+
+
+@dataclass(eq=False)
+class State:
+    """A buffer that stays on the device between runs, and starts as `initial()`.
+
+    The Programs of a session share it by name, and must agree on its spec. A Program changes it
+    with a call that writes in place, such as `ttnn.copy(new, state)`, and never releases it.
+    """
+
+    tensor: DeviceTensor
+    name: str
+    initial: Recipe
+
+
+class Limit(NamedTuple):
+    """`node` indexes with `value`, whose last axis runs through `sizes`. With no sizes, it makes `value` in int32."""
+
+    node: Node
+    value: Value
+    sizes: tuple[int, ...] = ()
+
+
+@dataclass
+class Guard:
+    """The integers that the host checks before a run. `nodes` compute them from the Graph's `inputs`."""
+
+    inputs: list[Value] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)
+    limits: list[Limit] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Program:
+    """`inputs` and `outputs` are in the Graph's order. An output may be an input or a constant."""
+
+    inputs: list[HostTensor] = field(default_factory=list)
+    outputs: list[HostTensor] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
+    weights: list[Weight] = field(default_factory=list)
+    states: list[State] = field(default_factory=list)
+    guard: Guard = field(default_factory=Guard)
+
+    @property
+    def calls(self) -> list[Call]:
+        return [step for step in self.steps if isinstance(step, Call)]
+
+    @property
+    def host_steps(self) -> list[HostStep]:
+        return [step for step in self.steps if isinstance(step, HostStep)]
