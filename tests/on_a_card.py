@@ -20,7 +20,7 @@ CHOSEN = (
     "tests/test_models.py::test_on_the_emulator*",
 )
 LEFT_OUT = (
-    "tests/program/test_verifier.py::*",  # Programs that are wrong on purpose
+    "tests/lowering/mesh/*",  # a process has one chip or a mesh
     "*[[]cpu]",
 )
 FP32_BOUND = TOLERANCES["fp32"].rel_l2

@@ -11,8 +11,8 @@ from tico.ir import Builder, DType, Graph, Value, ops
 from tico.ir.data import Blob, BytesData
 from tico.lowering import lower
 from tico.lowering.select import registry
-from tico.program import figures as report
 from tico.program.calls import require, written_operand
+from tico.program.figures import figures_of
 from tico.program.specs import FLOAT32
 
 
@@ -21,7 +21,7 @@ def test_sum_of_three_allocates_nothing_beside_its_inputs():
     before = [x.clone() for x in inputs]
     program = check(Net(lambda m, a, b, c: a + b + c), *inputs)
     assert [written_operand(call) is not None for call in program.calls] == [True, True]
-    assert report.figures(program)["peak_activation_bytes"] == 3 * 32 * 32 * 2
+    assert figures_of(program)["peak_activation_bytes"] == 3 * 32 * 32 * 2
     assert all(map(torch.equal, inputs, before))
 
 
@@ -32,7 +32,7 @@ def test_operand_that_is_read_later_is_not_overwritten():
 
 def test_embedding_is_made_in_the_layout_of_its_readers():
     net = nn.Sequential(nn.Embedding(10, 64), nn.LayerNorm(64))
-    assert report.figures(check(net, torch.randint(10, (2, 32))))["layout_changes"] == 0
+    assert figures_of(check(net, torch.randint(10, (2, 32))))["layout_changes"] == 0
 
 
 def test_form_is_made_once_for_all_readers():
@@ -40,7 +40,7 @@ def test_form_is_made_once_for_all_readers():
         y = nn.functional.interpolate(x, scale_factor=2).permute(0, 2, 3, 1)
         return y.exp(), y.tanh(), y.sin()
 
-    assert report.figures(check(Net(forward), torch.randn(1, 4, 3, 3)))["layout_changes"] == 1
+    assert figures_of(check(Net(forward), torch.randn(1, 4, 3, 3)))["layout_changes"] == 1
 
 
 def test_angles_from_positions_are_float32():

@@ -14,13 +14,13 @@ from safetensors.torch import save
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from tico.errors import InputError
-from tico.export.capture.torch_export import explain
+from tico.errors import ExportError, InputError
 from tico.ir import Entry, Model, Tree
 from tico.runtime.inputs import as_tensor
 from tico.runtime.structure import bind, flatten
 from tico.support.arguments import Examples
 from tico.support.files import PathLike, map_file, writing
+from tico.support.user_code import cause_of, user_line
 
 Results = dict[str, Tensor]
 
@@ -97,7 +97,8 @@ def run_module(module: torch.nn.Module, model: Model, examples: Examples) -> Exp
             try:
                 result = module(*args, **kwargs)
             except Exception as error:
-                raise explain(error, f"{type(module).__name__} itself fails on these arguments") from error
+                failure = f"{type(module).__name__} itself fails on these arguments"
+                raise ExportError(f"{failure}: {cause_of(error)}{user_line(error)}") from error
             calls.append(_named_results(entry, result, (args, kwargs)))
     return Expected(inputs, calls)
 

@@ -12,10 +12,10 @@ import torch
 from torch.utils import _pytree as pytree
 
 from tico.errors import TicoError, TicoWarning
-from tico.export.capture.sources import is_library
 from tico.ir import Entry, Model
 from tico.ir.dims import Symbol, as_linear, substitute, symbol
 from tico.support.arguments import Examples
+from tico.support.user_code import is_library
 
 _MOST_TRIALS = 31
 """This is enough for every subset of five dynamic sizes."""

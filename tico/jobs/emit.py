@@ -11,7 +11,7 @@ from tico.errors import DeviceError, InputError
 from tico.ir.dims import is_static
 from tico.loading.tensor_files import input_files, read_inputs
 from tico.lowering import lower
-from tico.program import figures as report
+from tico.program.figures import host_lines, listed
 from tico.runtime.choice import checked_options
 from tico.runtime.circle_model import open_model
 from tico.runtime.inputs import graph_for, sizes_of
@@ -45,7 +45,7 @@ def emit_file(
     sizes = sizes_of(entry, read_inputs(entry.graph.inputs, inputs)) if inputs else {}
     program = lower(graph_for(entry, sizes), options, model.state)
     if program.host_steps:
-        listing = report.listed(report.host_lines(program))
+        listing = listed(host_lines(program))
         raise NeedsHost(
             f"A script has only ttnn calls, and these operators need the host:{listing}"
             "\nChange those lines of the model. `tt-export repro` writes a ticket for each."

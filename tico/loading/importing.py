@@ -15,7 +15,7 @@ from typing import Any
 from unittest.mock import patch
 
 from tico.errors import InputError
-from tico.export.capture.sources import is_library
+from tico.support.user_code import is_library
 
 _PRIVATE = "_to_export"
 """The package that holds the user's modules whose own names are taken."""

@@ -13,7 +13,7 @@ from tico.program.specs import Spec
 from tico.program.steps import Call, DeviceTensor, Download, Program, Release, Upload
 
 
-def figures(program: Program) -> dict[str, Any]:
+def figures_of(program: Program) -> dict[str, Any]:
     return {
         "host_ops": host_ops(program),
         "calls": len(program.calls),

@@ -1,1 +1,1 @@
-"""Sessions, and the devices that they run on."""
+"""Loading a model on a device, and calling it like the module that it came from."""

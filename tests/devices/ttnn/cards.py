@@ -5,8 +5,7 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
-from tico.devices.ttnn.chips import card, driver
-from tico.devices.ttnn.chips import chip as ttnn_device
+from tico.devices.ttnn.chips import card, chip, driver
 
 TTNN = """
 import ctypes, os, types
@@ -64,8 +63,8 @@ def lay_out(folder, monkeypatch):
         del sys.modules[module]
     for variable in ("TT_VISIBLE_DEVICES", "TT_METAL_SIMULATOR"):
         monkeypatch.delenv(variable, raising=False)
-    monkeypatch.setattr(ttnn_device, "checked_version", lambda: "0.81.1")
-    monkeypatch.setattr(ttnn_device, "_chosen", None)
+    monkeypatch.setattr(chip, "checked_version", lambda: "0.81.1")
+    monkeypatch.setattr(chip, "_chosen", None)
     monkeypatch.setattr(card, "_taken", None)
 
 

@@ -5,7 +5,6 @@ import subprocess
 import sys
 from contextlib import closing
 from itertools import count
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -16,6 +15,7 @@ from tests.devices.models import Counter, converted
 from tests.program.witness.compile import compile_rows, in_turn
 from tests.program.witness.conv import on_host
 from tests.program.witness.rows import T
+from tests.support import ROOT
 from tico.devices.ttnn.chips import sfpi
 from tico.devices.ttnn.chips.chip import ttnn_directory
 from tico.devices.ttnn.chips.mock import open_mock
@@ -91,7 +91,7 @@ def test_a_kernel_that_does_not_build_fails_on_the_mock(tmp_path):
     child = subprocess.run(
         [sys.executable, "-m", "tests.devices.ttnn.test_compile", path],
         env=os.environ | {"TT_EXPORT_CACHE": str(kept.parent) if kept else "off"},
-        cwd=Path(__file__).parents[2],
+        cwd=ROOT,
         capture_output=True,
         text=True,
     )

@@ -3,11 +3,11 @@
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 
+from tests.support import ROOT
 from tico.devices.ttnn.chips.boards import BOARDS
 from tico.devices.ttnn.chips.mock import MockMesh
 from tico.errors import DeviceError
@@ -71,7 +71,7 @@ def test_any_mesh_that_fits_opens_with_and_without_the_fabric(chips, meshes, ref
         str(chips),
         json.dumps([(refused, True), *tries]),
     ]
-    child = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=300)
+    child = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
     assert child.returncode == 0, child.stderr
     refusal, *found = json.loads(child.stdout.splitlines()[-1])
     assert reason in refusal

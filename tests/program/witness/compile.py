@@ -12,7 +12,7 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 CHIPS = ("wormhole", "blackhole")
 
 

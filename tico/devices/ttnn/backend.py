@@ -17,7 +17,7 @@ from tico.devices.ttnn.execution.store import Store, Watcher
 from tico.errors import DeviceError, TicoError
 from tico.ir import Graph, Model
 from tico.lowering.mesh import lower_for_mesh
-from tico.program import figures as report
+from tico.program.figures import host_lines, listed
 from tico.program.steps import Program
 
 
@@ -82,8 +82,8 @@ class ProgramBackend(Backend):
         self._let_go()
 
     def _announce(self, program: Program) -> None:
-        counts = report.host_lines(program)
-        listing = report.listed(counts)
+        counts = host_lines(program)
+        listing = listed(counts)
         if counts and not self.options.fallback:
             raise DeviceError(f"These operators need the host, which fallback=False forbids:{listing}")
         if not self._announced.issuperset(counts):

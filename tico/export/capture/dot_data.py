@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 
 from tico.errors import ExportError
-from tico.export.capture.sources import is_library
+from tico.support.user_code import is_library
 
 _PLAIN: Any = vars(torch._C.TensorBase)["data"]
 

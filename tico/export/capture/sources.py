@@ -2,7 +2,6 @@
 
 import re
 import sys
-import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
@@ -14,21 +13,10 @@ from unittest.mock import patch
 import torch
 from torch import fx
 
-import tico
 from tico.ir import Source
+from tico.support.user_code import is_library
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+), in [^\n]*\n?(?!\s*File ")([^\n]*)')
-_LIBRARIES = (Path(torch.__file__).parent, Path(tico.__file__).parent)
-_STANDARD = Path(sysconfig.get_paths()["stdlib"])
-
-
-@lru_cache(1024)
-def is_library(file: str) -> bool:
-    """Whether a file is torch's, Python's or ours, and so not what a user would look at."""
-    path = Path(file)
-    if file.startswith(("<eval_with_key", "<frozen")) or any(path.is_relative_to(root) for root in _LIBRARIES):
-        return True
-    return path.is_relative_to(_STANDARD) and not {"site-packages", "dist-packages"} & set(path.parts)
 
 
 @lru_cache(1024)

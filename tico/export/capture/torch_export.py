@@ -4,7 +4,6 @@ import dataclasses
 import inspect
 import logging
 import re
-import traceback
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, redirect_stderr
@@ -17,9 +16,10 @@ from torch.utils import _pytree as pytree
 
 from tico.errors import ExportError, InputError, TicoWarning
 from tico.export.capture.dot_data import traced_data
-from tico.export.capture.sources import exact_lines, is_library
+from tico.export.capture.sources import exact_lines
 from tico.ir.data import storage_key
 from tico.support.arguments import as_call
+from tico.support.user_code import cause_of, user_line
 
 _DATA_DEPENDENT = (
     "its control flow or a shape depends on the values in a tensor, and an exported graph has one path and known "
@@ -43,9 +43,7 @@ def quiet_torch() -> Iterator[None]:
 
 def explain(error: BaseException, doing: str, *, scripted: bool = False) -> ExportError:
     """One error with the cause, and the last line of the user's own code that ran."""
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not is_library(frame.filename)]
-    frames = [frame for frame in frames if frame.line]  # code from `eval` has no text to show
-    where = f"\n  {frames[-1].filename}:{frames[-1].lineno}: {frames[-1].line}" if frames else ""
+    where = user_line(error)
     name = type(error).__name__
     if isinstance(error, ExportError):
         return ExportError(f"{doing}: {error}{where}")
@@ -57,10 +55,10 @@ def explain(error: BaseException, doing: str, *, scripted: bool = False) -> Expo
             f"{doing}: a dimension is marked as dynamic, but the model specialized {sizes}, as a weight's shape or a "
             f"number in a reshape does. Leave it static, or compute that number from the input's shape.{where}"
         )
-    cause = "\n".join(str(error).strip().splitlines()[:12])
+    cause = cause_of(error)
     if scripted:
         cause += "\nThe model has TorchScript in it, which torch.export may not follow. Export the original nn.Module."
-    return ExportError(f"{doing}: {name}: {cause}{where}")
+    return ExportError(f"{doing}: {cause}{where}")
 
 
 def _register_dataclasses(item: Any) -> None:

@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 import tico
-from tests.cli.conftest import tt_export  # noqa: F401
 from tests.support import ROOT
 from tico.devices.backend import Options
 from tico.devices.ttnn.chips.simulator.installation import simulator_environment
@@ -27,7 +26,7 @@ model, example_inputs = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(1
 
 
 @pytest.fixture
-def exported(tt_export):  # noqa: F811
+def exported(tt_export):
     Path("model.py").write_text(MODEL)
     tt_export("model.py", "-o", "model.circle")
     return tt_export

@@ -15,9 +15,9 @@ from tico.devices.ttnn.execution.store import Store
 from tico.devices.ttnn.execution.tracing import Replayer, traceable
 from tico.devices.ttnn.execution.watchdog import run_within
 from tico.errors import DeviceError
-from tico.program import figures as report
 from tico.program import ledger, roofline
 from tico.program.calls import FUNCTIONS
+from tico.program.figures import figures_of
 from tico.program.listing import format_program
 from tico.program.per_chip import each
 from tico.program.steps import Download, Program, Step
@@ -57,7 +57,7 @@ class ProgramRunner(Runner):
             return self._counted(executor, inputs, hook)
 
     def report(self) -> dict[str, Any]:
-        figures = {"arch": self._device.arch, "precision": dict(self._formats), **report.figures(self.program)}
+        figures = {"arch": self._device.arch, "precision": dict(self._formats), **figures_of(self.program)}
         figures["unconfirmed"] = ledger.unconfirmed(self.program, self._device.arch, self._device.ttnn_version)
         if self._device.launch_count() is not None:
             figures["launches"] = self._launches if self._launches is not None else self._count_launches()
