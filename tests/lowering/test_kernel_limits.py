@@ -1,4 +1,4 @@
-"""Programs stay within what ttnn's real kernels get right. `tests/devices/ttnn/simulator` runs the same cases on those."""
+"""Programs stay within what ttnn's real kernels get right. The simulator's tests run the same cases."""
 
 import pytest
 import torch

@@ -6,12 +6,12 @@ import hashlib
 import os
 from collections.abc import Callable
 from functools import cache, partial
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
 import torch
 
-import tico
 from tico._version import __version__
 from tico.devices.ttnn.cache.disk_cache import FOLDER_VARIABLE, Damaged, DiskCache
 from tico.devices.ttnn.cache.fingerprint import Fingerprints, Opaque, digest_of
@@ -28,7 +28,7 @@ _LENGTH_BYTES = 8
 def _own_code() -> str:
     """Two checkouts may have one version and compute a weight differently."""
     code = hashlib.sha256(__version__.encode())
-    for path in sorted(Path(tico.__file__).parent.rglob("[_a-z]*.py")):
+    for path in sorted(Path(str(resources.files("tico"))).rglob("[_a-z]*.py")):
         code.update(path.read_bytes())
     return code.hexdigest()
 
