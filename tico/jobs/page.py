@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tico.ir import Source
 from tico.jobs.describe import size_text
-from tico.program.figures import activation_bytes, figures
+from tico.program.figures import activation_bytes, figures_of
 from tico.program.steps import Call, Program, Step
 from tico.verification.report import LAYER_COLUMNS, OUTPUT_COLUMNS, Report, figure, layer_row, output_row
 
@@ -128,7 +128,7 @@ def _memory(program: Program) -> list[_Markup]:
     peak, at = max(held, key=lambda pair: pair[0])
     points = [_Point(size / (peak or 1), f"{size_text(size)}: {x.function}\n{_line(x.source)}") for size, x in held]
     ticks = {size_text(peak * quarter // 4): quarter / 4 for quarter in range(5)}
-    weights = size_text(figures(program)["weight_bytes"])
+    weights = size_text(figures_of(program)["weight_bytes"])
     summary = f"Beside {weights} of weights, the peak is {size_text(peak)}, in {at.function}. {_line(at.source)}"
     return [_tag("p", summary), _plot({"activations": points}, ticks, "ttnn call")]
 
