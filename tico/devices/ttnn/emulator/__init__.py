@@ -1,36 +1,12 @@
 """`device="emulator"`: a Program on the CPU, with the device's number formats and rules.
 
-Each ttnn function has its meaning in the file of its family, as a function of torch tensors. `core` does the rest.
+`meanings` says what each ttnn function computes, `kernels` how the real kernel rounds on the way, and `core` holds the
+rules for tensors that apply to every call.
 """
 
-from tico.devices.ttnn.emulator import mesh
+from tico.devices.ttnn.emulator import meanings, mesh
 from tico.devices.ttnn.emulator.core import Emulator
-from tico.devices.ttnn.emulator.meanings import (
-    attention,
-    conv,
-    decoding,
-    elementwise,
-    matmul,
-    movement,
-    norm,
-    reduction,
-)
 from tico.devices.ttnn.emulator.results import emulated_results, exact_results
 from tico.devices.ttnn.emulator.table import EMULATIONS, Fault
 
-__all__ = [
-    "EMULATIONS",
-    "Emulator",
-    "Fault",
-    "attention",
-    "conv",
-    "decoding",
-    "elementwise",
-    "emulated_results",
-    "exact_results",
-    "matmul",
-    "mesh",
-    "movement",
-    "norm",
-    "reduction",
-]
+__all__ = ["EMULATIONS", "Emulator", "Fault", "emulated_results", "exact_results", "meanings", "mesh"]

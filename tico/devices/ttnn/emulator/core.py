@@ -20,9 +20,6 @@ from tico.program.specs import INT32, TILE, Spec
 from tico.program.steps import Call, DeviceTensor
 from tico.program.target import target_of
 
-# Their results need no rounding, which would cost more than they do.
-_ONLY_MOVE = {f"ttnn.{name}" for name in ("to_layout", "to_memory_config", "reshape", "permute", "slice", "concat")}
-
 
 @dataclass(eq=False)
 class Buffer:
@@ -177,6 +174,8 @@ class _BoundCall:
             if (spec.shape, spec.dtype, spec.layout) != (result.shape, result.dtype, result.layout):
                 raise Fault(f"the result is {spec}, but the Program expects {result.spec}")
         self._written, self._shared = written_operand(call), shared_operand(call)
+        # Rounding such a result would cost more than the call. A number among the arguments does need it.
+        self._only_moves = self._function.exact and not any(isinstance(item, int | float) for item in call.args)
         self._has_run = False
 
     def __call__(self, *args: Any, return_weights_and_bias: bool = False, **kwargs: Any) -> Any:
@@ -226,7 +225,7 @@ class _BoundCall:
                 result.buffer.fill = result.buffer.fill if spec.fill is None else spec.fill
 
     def _stored(self, data: torch.Tensor, spec: Spec) -> torch.Tensor:
-        if self._call.function in _ONLY_MOVE and not spec.dtype.is_block_float:
+        if self._only_moves and not spec.dtype.is_block_float:
             return data
         stored = rounded(data, spec.dtype)
         if spec.dtype is INT32 and self._is_int64() and not torch.equal(stored, data.long()):

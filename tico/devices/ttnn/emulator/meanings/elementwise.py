@@ -10,11 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tico.devices.ttnn.emulator.table import emulates
+from tico.program.calls.elementwise import UNARY_NAMES
 from tico.program.specs import DataType, Symbol
-
-_AS_IN_TORCH = """
-    abs ceil cos erf exp expm1 floor log log1p logical_not neg relu rsqrt sigmoid sign sin sqrt square tanh trunc
-"""
 
 
 def _gelu(x: Tensor, variant: Symbol | None = None) -> Tensor:
@@ -22,8 +19,8 @@ def _gelu(x: Tensor, variant: Symbol | None = None) -> Tensor:
 
 
 UNARY: dict[str, Callable[..., Tensor]] = {
-    **{name: getattr(torch, name) for name in _AS_IN_TORCH.split()},
-    **{name: getattr(F, name) for name in ("hardsigmoid", "hardswish", "relu6", "silu")},
+    # Most are torch's function of the same name.
+    **{name: getattr(torch, name, None) or getattr(F, name) for name in UNARY_NAMES - {"nez"}},
     "clamp": lambda x, min=None, max=None: x.clamp(min, max),
     "elu": lambda x, alpha=1.0: F.elu(x, alpha),
     "gelu": _gelu,
