@@ -1,4 +1,4 @@
-"""Markers: `ttnn`, `simulator` and `hub` tests skip, with a reason, where they cannot run; `slow` needs --slow."""
+"""Markers: `ttnn`, `simulator` and `hub` tests skip, with a reason, where they cannot run; see also --slow."""
 
 import importlib.util
 import os
@@ -16,24 +16,31 @@ from tico_cli import main
 
 
 def pytest_addoption(parser):
-    parser.addoption("--slow", action="store_true", help="also run the tests that take long")
+    parser.addoption("--slow", action="store_true", help="also run the tests that are marked slow or simulator")
     parser.addoption("--strict-skips", action="store_true", help="fail a ttnn or hub test that would be skipped")
     parser.addoption(
-        "--device", choices=["emulator", "ttnn"], default="emulator", help="ttnn runs the device tests alone, on a card"
+        "--device",
+        choices=["emulator", "simulator", "ttnn"],
+        default="emulator",
+        help="simulator and ttnn run the device tests alone, on real kernels",
     )
 
 
 def pytest_configure(config):
-    if config.getoption("--device") == "ttnn":
+    if (device := config.getoption("--device")) != "emulator":
         from tests.on_a_card import OnACard
 
-        config.pluginmanager.register(OnACard())
+        config.pluginmanager.register(OnACard(device))
+
+
+def _is_slow(item):
+    return any(map(item.get_closest_marker, ("slow", "simulator")))
 
 
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--slow"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
-        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+        config.hook.pytest_deselected(items=[item for item in items if _is_slow(item)])
+        items[:] = [item for item in items if not _is_slow(item)]
 
 
 @cache

@@ -1,6 +1,5 @@
-"""`pytest --device ttnn`: the tests that hold the emulator's numbers to PyTorch's, on the real ttnn in its place."""
+"""`pytest --device`: the tests that hold the emulator's numbers to PyTorch's, on real kernels in its place."""
 
-import os
 from fnmatch import fnmatchcase
 
 import pytest
@@ -10,7 +9,8 @@ from tico import TicoError
 from tico.comparison.compare import TOLERANCES
 from tico.devices.backend import Options
 from tico.devices.ttnn.backend import EmulatorBackend, TtnnBackend
-from tico.devices.ttnn.chips.card import open_card
+from tico.devices.ttnn.chips.card import is_simulated, open_card
+from tico.devices.ttnn.chips.simulator import open_simulator
 
 CHOSEN = (
     "tests/lowering/*",
@@ -24,17 +24,26 @@ LEFT_OUT = (
     "*[[]cpu]",
 )
 FP32_BOUND = TOLERANCES["fp32"].rel_l2
-"""The emulator's fp32 is exact and a chip's is not, so there it is held to the bound of `tt-export verify`."""
+"""The ideal emulator's fp32 is exact and a chip's is not, so there it is held to the bound of `tt-export verify`."""
 
 
 class OnACard:
-    def __init__(self):
+    def __init__(self, device):
+        self.open = {"simulator": self._simulator, "ttnn": open_card}[device]
+        self.chip = None
         try:
-            self.chip = open_card(Options())  # held open, since opening it takes seconds
+            self.chip = self.open(Options())  # held open, since opening it takes seconds
         except TicoError as error:
-            raise pytest.UsageError(f"--device ttnn cannot run here. {error}") from error
-        self.name = f"a {self.chip.arch} {'simulator' if os.environ.get('TT_METAL_SIMULATOR') else 'card'}"
+            raise pytest.UsageError(f"--device {device} cannot run here. {error}") from error
+        self.name = f"a {self.chip.arch} {'simulator' if device == 'simulator' or is_simulated() else 'card'}"
         self.users = set()
+
+    def _simulator(self, options):
+        """One for all tests, until it aborts. Its process ends with ours."""
+        if self.chip is None or self.chip.is_lost:
+            self.chip = open_simulator(Options())
+            self.chip.close = lambda: None
+        return self.chip
 
     def pytest_report_header(self):
         return f"device: {self.name}, wherever a test names the emulator"
@@ -55,7 +64,7 @@ class OnACard:
     def _chip_for_emulator(self, request, monkeypatch):
         def open_device(backend, options):
             self.users.add(request.node.nodeid)
-            return open_card(options)
+            return self.open(options)
 
         for backend in (EmulatorBackend, TtnnBackend):
             monkeypatch.setattr(backend, "open_device", open_device)

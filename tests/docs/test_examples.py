@@ -76,7 +76,7 @@ def run_line(line):
     if line.startswith(tuple(RUN_ELSEWHERE)) or (line.startswith(NEEDS_TTNN) and not HAS_TTNN):
         return None
     status = re.search(r"# exits with (\d)", line)
-    line = line.replace("--device ttnn", "--device emulator").replace(LANGUAGE_MODEL, "language_model")
+    line = re.sub("--device (ttnn|simulator)", "--device emulator", line).replace(LANGUAGE_MODEL, "language_model")
     command, *words = shlex.split(line, comments=True)
     assert command == "tt-export", f"Nothing runs this line: {line}"
     if words[0] in ("check", "mock"):  # a process keeps the first chip that it opens
