@@ -13,8 +13,8 @@ from tico.generation.tokens import decode, prefill
 from tico.runtime.mock import open_mock
 
 KINDS = ["llama", "gpt2", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("qwen3", "gpt_neox"))]
-DECODING = 0.05
-"""Decode attention has a fast exp. On the simulator the tiny Llama's steps are off by up to 0.038."""
+DECODING = 0.06
+"""Decode attention has a fast exp. With its kernel on the simulator, the tiny Llama is off by up to 0.045."""
 
 
 def calls_of(session):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,35 +19,48 @@ _LOWEST = torch.finfo(torch.bfloat16).min
 _HALF_TILE = TILE_SIZE // 2
 
 
+class _Sums(NamedTuple):
+    """Over the keys so far: the largest score, the sum of the powers, and that of the powers times the values."""
+
+    largest: Tensor
+    total: Tensor
+    mixed: Tensor
+
+
 class _RunningSoftmax:
     """The softmax of scores times values. `buffers` is the format of the scores, their powers and their sum."""
 
     def __init__(self, engine: Engine, scale: float, exp: Callable[[Tensor], Tensor], buffers: DataType) -> None:
         self._engine, self._scale, self._exp, self._buffers = engine, scale, exp, buffers
-        self._state: tuple[Tensor, Tensor, Tensor] | None = None
+        self._sums: _Sums | None = None
 
-    def add(self, scores: Tensor, values: Tensor | None) -> None:
-        """Without `values` the scores are a sink's, which only take their share."""
+    def add(self, scores: Tensor, values: Tensor | None, is_apart: bool = False) -> None:
+        """Without `values` the scores are a sink's. A chunk `is_apart` on a core that knows no other's largest."""
         largest = packed(scores.amax(-1, keepdim=True)).clamp_(min=_LOWEST)
-        if self._state:
-            largest = torch.maximum(largest, self._state[0])
+        if self._sums and not is_apart:
+            largest = torch.maximum(largest, self._sums.largest)
         powers = self._read(self._exp((scores - largest).mul_(self._scale)))
         total = packed(powers.sum(-1, keepdim=True), self._buffers)
-        mixed = None if values is None else packed(self._engine.matmul(powers, values, is_short=True))
-        if self._state:
-            correction = packed(((self._state[0] - largest) * self._scale).exp_())
-            total = packed(total + self._read(self._state[1]) * correction, self._buffers)
-            earlier = packed(self._state[2] * correction)
-            mixed = earlier if mixed is None else packed(earlier.add_(mixed))
-        assert mixed is not None
-        self._state = largest, total, mixed
+        mixed = torch.zeros_like(total) if values is None else self._engine.matmul(powers, values, is_short=True)
+        sums = _Sums(largest, total, packed(mixed))
+        if self._sums:
+            if is_apart:
+                sums = self._rescaled(sums, torch.maximum(largest, self._sums.largest))
+            earlier = self._rescaled(self._sums, sums.largest)
+            total, mixed = packed(earlier.total + sums.total, self._buffers), packed(earlier.mixed + sums.mixed)
+            sums = _Sums(sums.largest, total, mixed)
+        self._sums = sums
+
+    def _rescaled(self, sums: _Sums, largest: Tensor) -> _Sums:
+        factor = packed(((sums.largest - largest) * self._scale).exp_())
+        return _Sums(largest, self._read(sums.total) * factor, packed(sums.mixed * factor))
 
     def scores(self, q: Tensor, k: Tensor) -> Tensor:
         return self._read(self._engine.matmul(q, k.mT, is_short=True))
 
     def result(self) -> Tensor:
-        assert self._state
-        _, total, mixed = self._state
+        assert self._sums
+        _, total, mixed = self._sums
         return self._engine.multiply(mixed, packed(1 / self._read(total), self._buffers))
 
     def _read(self, x: Tensor) -> Tensor:
@@ -113,7 +126,7 @@ def decode_attention(
     running = _RunningSoftmax(Engine(2).configured(compute_kernel_config), scale, exp, BFLOAT16)
     groups = q.reshape(1, k.shape[1], -1, q.shape[3])
     for chunk in _chunks(place_in(k, cur_pos_tensor) + 1, program_config, 4 * TILE_SIZE):
-        running.add(running.scores(groups, k[:, :, chunk]), v[:, :, chunk])
+        running.add(running.scores(groups, k[:, :, chunk]), v[:, :, chunk], is_apart=True)
     return launch.packed(running.result().reshape(q.shape))
 
 
