@@ -10,7 +10,6 @@ from tico import TicoError
 from tico.runtime.backend import Options
 from tico.runtime.card import open_card
 from tico.runtime.program_backend import EmulatorBackend, TtnnBackend
-from tico.verification.compare import TOLERANCES
 
 CHOSEN = (
     "tests/lowering/*",
@@ -23,8 +22,8 @@ LEFT_OUT = (
     "tests/lowering/test_verifier.py::*",  # Programs that are wrong on purpose
     "*[[]cpu]",
 )
-FP32_BOUND = TOLERANCES["fp32"].rel_l2
-"""The emulator's fp32 is exact and a chip's is not, so there it is held to the bound of `tt-export verify`."""
+FP32_BOUND = 0.01
+"""The ideal emulator's fp32 is exact and a chip's is not. Each of a chip's products loses about 0.001."""
 
 
 class OnACard:

@@ -119,7 +119,7 @@ RECORDED = {
     "remainder": (row("remainder", Normal((32, 128), FLOAT32, deviation=4), WIDE), 1.67e-7),
     "erf": (near_zero("erf", BFLOAT16), 3.3e-3),
     "leaky_relu": (row("leaky_relu", T((32, 128), low=-2, high=-0.5), 0.2), 2.9e-3),
-    "softplus": (near_zero("softplus", FLOAT32), 2.5e-5),
+    "softplus": (near_zero("softplus", FLOAT32), 1.97e-5),
     "mean": (row("mean", Normal((5, 49, 100), mean=0.5), [2], True, **OURS), 5.24e-3),
     "long sum in float32": (row("sum", Normal((32, 8192), FLOAT32), [1], True, **OURS), 2.64e-7),
     "layer_norm far from zero": (row("layer_norm", Normal((32, 128), mean=20), epsilon=1e-5, **OURS), 9.06e-3),

@@ -18,7 +18,7 @@ from tico.runtime.emulator.formats import rounded
 from tico.verification.compare import Tolerance
 
 TOLERANCE = Tolerance(max_error=0.1, rel_l2=0.03, min_pcc=0.999)
-"""For one call on exact operands: several times what the simulator's kernels lose in bfloat16."""
+"""For one call on exact operands. On the simulator most kernels lose under 0.01, and decode attention up to 0.024."""
 
 _FAMILIES = {
     "movement": "tensor manipulation",

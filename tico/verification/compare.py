@@ -38,12 +38,13 @@ def given_bounds(tolerance: Tolerance) -> dict[str, float]:
 
 TOLERANCES = {
     "exact": Tolerance(max_error=1e-4, rel_l2=1e-4, min_pcc=0.9999),
-    "fp32": Tolerance(max_error=2e-2, rel_l2=1e-2, min_pcc=0.999),
+    "float16": Tolerance(max_error=2e-2, rel_l2=1e-2, min_pcc=0.999),
+    "fp32": Tolerance(max_error=6e-2, rel_l2=4e-2, min_pcc=0.998),
     "bf16": Tolerance(max_error=0.25, rel_l2=0.1, min_pcc=0.99),
     "bfp8": Tolerance(max_error=0.35, rel_l2=0.15, min_pcc=0.98),
     "bfp4": Tolerance(max_error=0.7, rel_l2=0.45, min_pcc=0.9),
 }
-"""From the tightest to the loosest. `exact` is for float32 on cpu, and the rest go by precision."""
+"""From the tightest to the loosest. The first two are for cpu, and the rest go by precision: see docs/debugging.md."""
 
 _ZERO_SCALE = 0.05
 """Stands for the expected magnitude where all that is expected is zeros."""

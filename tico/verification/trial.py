@@ -21,7 +21,7 @@ from tico.verification.compare import TOLERANCES, Comparison, Tolerance, compare
 from tico.verification.expected import Expected
 
 _SUFFIXES = ("", ", second call")
-_COARSER = {"exact": 1, "fp32": 2**13}
+_COARSER = {"exact": 1, "float16": 2**13, "fp32": 2**13}
 """How much coarser than float32 each tolerance's arithmetic is. The matrix engine keeps 10 bits of a float32."""
 
 
@@ -35,7 +35,7 @@ def written(model: Model, *, fold: bool) -> Model:
 def tolerance_name(model: Model, precisions: Iterable[str]) -> str:
     """The loosest that the model's own dtypes and the `precisions` call for."""
     dtypes = {value.dtype for node in model.main.graph.nodes for value in node.outputs}
-    own = [name for dtype, name in ((DType.FLOAT16, "fp32"), (DType.BFLOAT16, "bf16")) if dtype in dtypes]
+    own = [name for dtype, name in ((DType.FLOAT16, "float16"), (DType.BFLOAT16, "bf16")) if dtype in dtypes]
     return max(["exact", *own, *precisions], key=list(TOLERANCES).index)
 
 

@@ -29,6 +29,8 @@ _DEPTH_OF_A_STEP = 16
 _DRIFT = 0.04
 """Of a rounding's mean error, fitted to the simulator."""
 _GROUP = 8
+_GROUP_FIT = 0.62
+"""Makes the aligned rows of a matrix lose what aligned products do on the simulator."""
 _EXPONENT = 0x7F800000
 
 
@@ -74,8 +76,8 @@ def aligned_in_groups(x: Tensor) -> Tensor:
     Rounding the products would take a pass over each of them, so the rows of the second matrix are rounded instead.
     """
     depth = x.shape[-2]
-    groups = F.pad(x, (0, 0, 0, -depth % _GROUP)).unflatten(-2, (-1, _GROUP))
-    return _aligned(groups, groups.abs().amax(-2, keepdim=True), _A_ALL).flatten(-3, -2)[..., :depth, :]
+    groups = F.pad(truncated(x, _A_ALL), (0, 0, 0, -depth % _GROUP)).unflatten(-2, (-1, _GROUP))
+    return _aligned(groups, groups.abs().amax(-2, keepdim=True) * _GROUP_FIT, _A_ALL).flatten(-3, -2)[..., :depth, :]
 
 
 @dataclass(frozen=True)

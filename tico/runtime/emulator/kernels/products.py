@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from tico.lowering.specs import BFLOAT16, FLOAT32, Symbol
 from tico.runtime.emulator.conv import prepared, window_sizes, window_sums
@@ -14,6 +15,7 @@ from tico.runtime.emulator.kernels.engine import BFLOAT16_BITS, Engine, aligned_
 from tico.runtime.emulator.kernels.table import Launch, models
 
 _SMALL_WINDOW = 32
+_ALIGNED = WeakIdKeyDictionary()
 
 
 @models("matmul", "linear")
@@ -35,9 +37,9 @@ def linear(
     is_coarse = is_placed or (launch.format_of(0).is_block_float and launch.format_of(1).is_block_float)
     default = Engine(1 if is_coarse else 2, FLOAT32 if launch.result is FLOAT32 else BFLOAT16)
     engine = default.configured(compute_kernel_config)
+    if launch.result is FLOAT32:
+        b = _aligned_once(b, -1 if transpose_b else -2)
     a, b = a.mT if transpose_a else a, b.mT if transpose_b else b
-    if launch.result is FLOAT32 and launch.format_of(1) is not FLOAT32:  # elsewhere a larger loss hides this one
-        b = aligned_in_groups(b)
     total = _with_bias(launch, engine, engine.matmul(a, b, is_short=not launch.has_float32), bias)
     if activation and not is_placed:  # it is a launch of its own
         total = launch.packed(total)
@@ -60,9 +62,19 @@ def conv2d(
 
     engine = Engine(4, FLOAT32 if launch.has_float32 else BFLOAT16).configured(compute_config)
     weight, bias = prepared(weight_tensor, bias_tensor, conv_config)
+    if launch.result is FLOAT32:
+        weight = _aligned_once(weight, 1)
     total = engine.product(convolved, weight, input_tensor, weight[0].numel(), is_short=not launch.has_float32)
     total = _with_bias(launch, engine, total, bias)
     return launch.packed(activated(total, conv_config and conv_config.option("activation")))
+
+
+def _aligned_once(weight: Tensor, axis: int) -> Tensor:
+    """That takes longer than the product. Only a float32 result shows it."""
+    forms = _ALIGNED.setdefault(weight, {})
+    if axis not in forms:
+        forms[axis] = aligned_in_groups(weight.movedim(axis, -2)).movedim(-2, axis).contiguous()
+    return forms[axis]
 
 
 def _with_bias(launch: Launch, engine: Engine, total: Tensor, bias: Tensor | None) -> Tensor:
