@@ -6,7 +6,6 @@ import pytest
 
 from tests.lowering import harness
 from tico import TicoError
-from tico.comparison.compare import TOLERANCES
 from tico.devices.backend import Options
 from tico.devices.ttnn.backend import EmulatorBackend, TtnnBackend
 from tico.devices.ttnn.chips.card import is_simulated, open_card
@@ -23,8 +22,8 @@ LEFT_OUT = (
     "tests/lowering/mesh/*",  # a process has one chip or a mesh
     "*[[]cpu]",
 )
-FP32_BOUND = TOLERANCES["fp32"].rel_l2
-"""The ideal emulator's fp32 is exact and a chip's is not, so there it is held to the bound of `tt-export verify`."""
+FP32_BOUND = 0.01
+"""The ideal emulator's fp32 is exact and a chip's is not. Each of a chip's products loses about 0.001."""
 
 
 class OnACard:
