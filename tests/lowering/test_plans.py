@@ -11,7 +11,7 @@ from tico.ir import Builder, DType, Graph, Value, ops
 from tico.ir.data import Blob, BytesData
 from tico.lowering import lower
 from tico.lowering.select import registry
-from tico.program.calls import require, written_operand
+from tico.program.calls import refuse_unless, written_operand
 from tico.program.figures import figures_of
 from tico.program.specs import FLOAT32
 
@@ -67,7 +67,7 @@ def test_states_that_swap(trace):
 def test_refusal_takes_back_the_rule_and_is_announced(monkeypatch):
     def refuse(tt, x, *, beta):
         tt.exp(tt.tiles(x, dtype=FLOAT32))
-        require(False, "this test says so")
+        refuse_unless(False, "this test says so")
 
     monkeypatch.setitem(registry.RULES, ops.SOFTMAX, [registry.Rule(refuse)])
     net, x = Net(lambda m, x: x.tanh().softmax(-1) * 2), torch.randn(4, 8)

@@ -3,7 +3,7 @@
 from tico.devices.ttnn.emulator.formats import rounded
 from tico.devices.ttnn.emulator.table import EMULATIONS
 from tico.program.calls import FUNCTIONS
-from tico.program.specs import DataType, Layout, Memory, Symbol
+from tico.program.specs import DataType, Layout, Memory, TtnnObject
 
 CONSTANTS = {constant.value: constant for kind in (DataType, Layout, Memory) for constant in kind}
 OWN = {
@@ -26,8 +26,8 @@ class Name:
         return CONSTANTS.get(path) or OWN.get(path) or Name(path)
 
     def __call__(self, *args, return_weights_and_bias=False, **kwargs):
-        args = [Symbol(item._path) if isinstance(item, Name) else item for item in args]
+        args = [TtnnObject(item._path) if isinstance(item, Name) else item for item in args]
         if self._path not in EMULATIONS:
-            return Symbol(self._path)(*args, **kwargs)
+            return TtnnObject(self._path)(*args, **kwargs)
         result = EMULATIONS[self._path](*args, **FUNCTIONS[self._path].own_arguments(kwargs))
         return (result, [kwargs["weight_tensor"], kwargs["bias_tensor"]]) if return_weights_and_bias else result

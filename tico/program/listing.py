@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from tico.program.specs import Symbol, format_arguments
+from tico.program.specs import TtnnObject, format_arguments
 from tico.program.steps import (
     Call,
     DeviceTensor,
@@ -30,7 +30,7 @@ def format_source(source: Any) -> str:
 
 def format_call(call: Call, name: Namer) -> str:
     """The call as a Python expression, with `name(tensor)` in place of each tensor."""
-    args, kwargs = map_tensors((call.args, call.kwargs), lambda tensor: Symbol(name(tensor)))
+    args, kwargs = map_tensors((call.args, call.kwargs), lambda tensor: TtnnObject(name(tensor)))
     return f"{call.function}({format_arguments(args, kwargs)})"
 
 

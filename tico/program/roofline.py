@@ -12,7 +12,7 @@ from typing import Any
 from tico.program.buffers import is_view
 from tico.program.calls import FUNCTIONS
 from tico.program.calls.table import specs_of
-from tico.program.specs import DRAM, TILE, Memory, Symbol
+from tico.program.specs import DRAM, TILE, Memory, TtnnObject
 from tico.program.steps import Call, DeviceTensor, Program
 from tico.program.target import Target
 
@@ -48,7 +48,7 @@ def _flops(call: Call) -> int:
 def _option(call: Call, name: str) -> Any:
     """From whichever of the call's configs has it."""
     return next(
-        (item.option(name) for item in call.kwargs.values() if isinstance(item, Symbol) and item.option(name)), None
+        (item.option(name) for item in call.kwargs.values() if isinstance(item, TtnnObject) and item.option(name)), None
     )
 
 

@@ -52,7 +52,7 @@ class Memory(Constant):
 
     DRAM = "ttnn.DRAM_MEMORY_CONFIG"
     L1 = "ttnn.L1_MEMORY_CONFIG"
-    SHARDED = "sharded"  # in L1, by a Symbol that was passed as memory_config
+    SHARDED = "sharded"  # in L1, by a TtnnObject that was passed as memory_config
     PICKED = "picked by ttnn"  # possibly sharded: the Program predicts nothing
     HOST = "host"  # a convolution's weight, which ttnn prepares and moves on first use
 
@@ -131,13 +131,13 @@ class Spec:
 
 
 @dataclass(frozen=True, repr=False)
-class Symbol:
+class TtnnObject:
     """An object that exists only once ttnn is imported, such as an enum or a config.
 
     Name it by its dotted path from `ttnn` or `device`, and call it to construct something:
 
-        Symbol("ttnn.TensorMemoryLayout.HEIGHT_SHARDED")
-        Symbol("ttnn.Conv2dConfig")(activation=unary("RELU"), reshard_if_not_optimal=True)
+        TtnnObject("ttnn.TensorMemoryLayout.HEIGHT_SHARDED")
+        TtnnObject("ttnn.Conv2dConfig")(activation=unary("RELU"), reshard_if_not_optimal=True)
 
     Real ttnn gets the real object. The emulator reads `name`, `args` and `option()`.
     """
@@ -146,8 +146,8 @@ class Symbol:
     args: tuple[Any, ...] | None = None  # None: named, not called
     kwargs: tuple[tuple[str, Any], ...] = ()
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Symbol:
-        return Symbol(self.path, args, tuple(kwargs.items()))
+    def __call__(self, *args: Any, **kwargs: Any) -> TtnnObject:
+        return TtnnObject(self.path, args, tuple(kwargs.items()))
 
     @property
     def name(self) -> str:
@@ -162,13 +162,13 @@ class Symbol:
         return f"{self.path}({format_arguments(self.args, dict(self.kwargs))})"
 
 
-DEVICE = Symbol("device")
-CORE_GRID = Symbol("device.core_grid")
+DEVICE = TtnnObject("device")
+CORE_GRID = TtnnObject("device.core_grid")
 
 
-def unary(name: str, *parameters: float) -> Symbol:
+def unary(name: str, *parameters: float) -> TtnnObject:
     """A fused activation, by its name in `ttnn.UnaryOpType`: `unary("LEAKY_RELU", 0.1)`."""
-    return Symbol("ttnn.UnaryWithParam")(Symbol(f"ttnn.UnaryOpType.{name}"), *parameters)
+    return TtnnObject("ttnn.UnaryWithParam")(TtnnObject(f"ttnn.UnaryOpType.{name}"), *parameters)
 
 
 def compute_config(
@@ -177,10 +177,10 @@ def compute_config(
     fp32_dest_acc_en: bool = True,
     packer_l1_acc: bool = True,
     math_approx_mode: bool = False,
-) -> Symbol:
+) -> TtnnObject:
     """A compute kernel config, for Blackhole too. `fidelity` is LoFi, HiFi2, HiFi3 or HiFi4."""
-    return Symbol("ttnn.WormholeComputeKernelConfig")(
-        math_fidelity=Symbol(f"ttnn.MathFidelity.{fidelity}"),
+    return TtnnObject("ttnn.WormholeComputeKernelConfig")(
+        math_fidelity=TtnnObject(f"ttnn.MathFidelity.{fidelity}"),
         math_approx_mode=math_approx_mode,
         fp32_dest_acc_en=fp32_dest_acc_en,
         packer_l1_acc=packer_l1_acc,

@@ -14,7 +14,7 @@ from tico.comparison.compare import Tolerance
 from tico.devices.ttnn.emulator import Fault, exact_results
 from tico.devices.ttnn.emulator.formats import rounded
 from tico.ir import Source
-from tico.program.specs import Spec, Symbol, format_arguments
+from tico.program.specs import Spec, TtnnObject, format_arguments
 from tico.program.steps import Call, DeviceTensor, map_tensors
 
 TOLERANCE = Tolerance(max_error=0.1, rel_l2=0.03, min_pcc=0.999)
@@ -86,7 +86,7 @@ def case_of(call: Call, known: Mapping[DeviceTensor, Tensor], with_weights: bool
     for place, tensor in enumerate(tensors):
         data = known.get(tensor)
         operands[tensor] = Operand(f"x{place}", tensor.spec, *_range(data), data=data if with_weights else None)
-    args, kwargs = map_tensors((call.args, call.kwargs), lambda tensor: Symbol(operands[tensor].name))
+    args, kwargs = map_tensors((call.args, call.kwargs), lambda tensor: TtnnObject(operands[tensor].name))
     return Case(call.function, args, kwargs, list(operands.values()))
 
 

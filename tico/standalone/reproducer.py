@@ -13,7 +13,7 @@ from tico.comparison.compare import given_bounds
 from tico.devices.ttnn.chips.chip import L1_SMALL_BYTES
 from tico.devices.ttnn.chips.simulator.channel import abort_in
 from tico.devices.ttnn.device import reason_of
-from tico.program.specs import DRAM, Memory, Symbol
+from tico.program.specs import DRAM, Memory, TtnnObject
 from tico.standalone.cases import TOLERANCE, Case, Operand, Problem
 from tico.standalone.source import block, call_lines, filled
 
@@ -46,9 +46,9 @@ def _body(problem: Problem) -> Iterator[str]:
     for seed, operand in enumerate(case.operands):
         yield from _operand_lines(operand, seed)
     if not case.function:
-        wish = f"No ttnn call is known for {problem.operator} on these operands: {problem.reason}"
+        request = f"No ttnn call is known for {problem.operator} on these operands: {problem.reason}"
         yield "# A request: the call belongs here."
-        yield from call_lines("raise NotImplementedError", (wish,), {}, 2)
+        yield from call_lines("raise NotImplementedError", (request,), {}, 2)
         return
     yield from call_lines(f"{'results = ' * bool(case.expected)}{case.function}", case.args, case.kwargs, 2)
     if case.expected:
@@ -57,17 +57,17 @@ def _body(problem: Problem) -> Iterator[str]:
 
 def _operand_lines(operand: Operand, seed: int) -> Iterator[str]:
     spec, name = operand.spec, operand.name
-    data = Symbol("saved")(name)
+    data = TtnnObject("saved")(name)
     if operand.data is None:
         whole = {} if spec.dtype.is_float else {"whole": True}
-        data = Symbol("numbers")(spec.shape, low=operand.low, high=operand.high, seed=seed, **whole)
+        data = TtnnObject("numbers")(spec.shape, low=operand.low, high=operand.high, seed=seed, **whole)
     memory = None if spec.memory is Memory.HOST else spec.memory if spec.memory.is_interleaved else DRAM
-    yield from call_lines(f"{name} = upload", (Symbol("device"), data, spec.dtype, spec.layout, memory), {}, 2)
+    yield from call_lines(f"{name} = upload", (TtnnObject("device"), data, spec.dtype, spec.layout, memory), {}, 2)
     if spec.fill:  # an upload pads with zeros
-        yield from call_lines(f"{name} = ttnn.fill_implicit_tile_padding", (Symbol(name), spec.fill), {}, 2)
+        yield from call_lines(f"{name} = ttnn.fill_implicit_tile_padding", (TtnnObject(name), spec.fill), {}, 2)
     if operand.sharding:
-        config = Symbol("ttnn.MemoryConfig.from_json")(operand.sharding)
-        yield from call_lines(f"{name} = ttnn.to_memory_config", (Symbol(name), config), {}, 2)
+        config = TtnnObject("ttnn.MemoryConfig.from_json")(operand.sharding)
+        yield from call_lines(f"{name} = ttnn.to_memory_config", (TtnnObject(name), config), {}, 2)
 
 
 def run_reproducer(path: Path, environment: Mapping[str, str], timeout: float | None) -> Outcome:

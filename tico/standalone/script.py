@@ -15,7 +15,7 @@ from tico.devices.ttnn.execution.transfers import exact_range, to_device
 from tico.ir import Entry
 from tico.program.calls import FUNCTIONS
 from tico.program.listing import format_source
-from tico.program.specs import Memory, Spec, Symbol
+from tico.program.specs import Memory, Spec, TtnnObject
 from tico.program.steps import (
     Call,
     DeviceTensor,
@@ -37,8 +37,8 @@ def form_of(spec: Spec) -> tuple[Any, ...]:
     return spec.dtype, spec.layout, None if spec.memory is Memory.HOST else spec.memory
 
 
-def _torch_dtype(tensor: HostTensor) -> Symbol:
-    return Symbol(f"torch.{tensor.dtype}")
+def _torch_dtype(tensor: HostTensor) -> TtnnObject:
+    return TtnnObject(f"torch.{tensor.dtype}")
 
 
 class Script:
@@ -80,10 +80,10 @@ class Script:
         self._forms[key] = form_of(spec)
         return f"w[{key!r}]"
 
-    def _name(self, tensor: Tensor, module: str = "") -> Symbol:
+    def _name(self, tensor: Tensor, module: str = "") -> TtnnObject:
         """A weight is named after the module that first uses it."""
         if tensor in self._names:
-            return Symbol(self._names[tensor])
+            return TtnnObject(self._names[tensor])
         if isinstance(tensor, DeviceTensor) and tensor in self._recipes:
             name = self._keep(self._numbered(f"{module}/"), self._recipes[tensor](), tensor.spec)
         elif isinstance(tensor, HostTensor) and tensor.constant is not None:
@@ -91,7 +91,7 @@ class Script:
             name = f"self.saved[{key!r}].clone()"
         else:
             name = f"{'t' if isinstance(tensor, DeviceTensor) else 'y'}{next(self._numbers)}"
-        return Symbol(self._names.setdefault(tensor, name))
+        return TtnnObject(self._names.setdefault(tensor, name))
 
     def _steps(self, steps: list[Step]) -> Iterator[str]:
         heading = ""
@@ -117,7 +117,7 @@ class Script:
     def _action(self, step: Step) -> tuple[str, tuple[Any, ...], dict[str, Any]]:
         if isinstance(step, Upload):
             spec, bounds = step.result.spec, _bounds(step)
-            given = Symbol(f"{self._name(step.host)}{' != 0' * step.as_mask}"), spec.shape, *form_of(spec)
+            given = TtnnObject(f"{self._name(step.host)}{' != 0' * step.as_mask}"), spec.shape, *form_of(spec)
             return "self.upload", given, {"bounds": bounds} if bounds else {}
         if isinstance(step, Download):
             return "self.download", (self._name(step.tensor), step.result.shape, _torch_dtype(step.result)), {}
@@ -125,17 +125,17 @@ class Script:
         shared = {keyword: self._shared(keyword, item) for keyword, item in step.kwargs.items()}
         args, kwargs = map_tensors((step.args, shared), self._name)
         if FUNCTIONS[step.function].prepares:
-            return "self.preparing", (self._numbered("conv"), Symbol(step.function), *args), kwargs
+            return "self.preparing", (self._numbered("conv"), TtnnObject(step.function), *args), kwargs
         return step.function, args, kwargs
 
     def _shared(self, keyword: str, item: Any) -> Any:
         """A config stands once, at the top, where it can be tuned for all its calls."""
-        if not isinstance(item, Symbol) or not item.kwargs or "device" in repr(item):
+        if not isinstance(item, TtnnObject) or not item.kwargs or "device" in repr(item):
             return item
         text = "\n".join(call_lines(item.path, item.args or (), dict(item.kwargs), 6))
         if text not in self._configs:
             self._configs[text] = self._numbered(f"{keyword.upper()}_")
-        return Symbol(self._configs[text])
+        return TtnnObject(self._configs[text])
 
     def _config_lines(self) -> list[str]:
         return [f"{name} = {text}" for text, name in self._configs.items()]

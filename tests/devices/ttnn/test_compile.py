@@ -24,7 +24,7 @@ from tico.devices.ttnn.execution.executor import Executor
 from tico.devices.ttnn.execution.store import Store
 from tico.errors import DeviceError
 from tico.program.builder import Calls
-from tico.program.specs import DEVICE, ROW_MAJOR, Symbol
+from tico.program.specs import DEVICE, ROW_MAJOR, TtnnObject
 from tico.program.steps import Call, DeviceTensor
 from tico_cli import main
 
@@ -107,7 +107,7 @@ def too_wide_a_window():
     image = tt.weight("image", torch.zeros(1, 1, 1000, 32).clone, T((1, 1, 1000, 32), layout=ROW_MAJOR).spec)
     weight = tt.weight("weight", torch.zeros(32, 32, 1, 129).clone, on_host(32, 32, 1, 129).spec)
     sizes = {"in_channels": 32, "out_channels": 32, "batch_size": 1, "input_height": 1, "input_width": 1000}
-    config = Symbol("ttnn.Conv2dConfig")(shard_layout=Symbol("ttnn.TensorMemoryLayout.HEIGHT_SHARDED"))
+    config = TtnnObject("ttnn.Conv2dConfig")(shard_layout=TtnnObject("ttnn.TensorMemoryLayout.HEIGHT_SHARDED"))
     kwargs = {"input_tensor": image, "weight_tensor": weight, "device": DEVICE, "conv_config": config, **sizes}
     tt.program.steps.append(Call("ttnn.conv2d", (), {**kwargs, "kernel_size": (1, 129)}, (DeviceTensor(image.spec),)))
     return tt.program

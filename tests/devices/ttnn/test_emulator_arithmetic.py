@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from tests.devices.ttnn.programs import emulated, finish, start
-from tico.program.steps import Call, DeviceTensor
-from tico.program.specs import BFLOAT8_B, BFLOAT16, FLOAT32, INT32, Spec, compute_config
 from tico.devices.ttnn.emulator import Fault, emulated_results, exact_results
+from tico.program.specs import BFLOAT8_B, BFLOAT16, FLOAT32, INT32, Spec, compute_config
+from tico.program.steps import Call, DeviceTensor
 
 
 def one_call(name, *operands, dtype=BFLOAT16, result=None, **options):

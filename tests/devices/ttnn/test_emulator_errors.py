@@ -6,6 +6,10 @@ import pytest
 import torch
 
 from tests.program.witness.rows import T, row
+from tico.devices.backend import Options
+from tico.devices.ttnn.chips.simulator import open_simulator
+from tico.devices.ttnn.emulator import Emulator, exact_results
+from tico.devices.ttnn.emulator.formats import rounded
 from tico.program.specs import (
     BFLOAT8_B,
     BFLOAT16,
@@ -16,14 +20,10 @@ from tico.program.specs import (
     INT32,
     ROW_MAJOR,
     Memory,
-    Symbol,
+    TtnnObject,
     compute_config,
     unary,
 )
-from tico.devices.backend import Options
-from tico.devices.ttnn.emulator import Emulator, exact_results
-from tico.devices.ttnn.emulator.formats import rounded
-from tico.devices.ttnn.chips.simulator import open_simulator
 
 
 @dataclass(frozen=True)
@@ -64,13 +64,13 @@ def convolution(dtype, config):
         kernel_size=(3, 3),
         padding=(1, 1),
         compute_config=config,
-        conv_config=Symbol("ttnn.Conv2dConfig")(**options),
+        conv_config=TtnnObject("ttnn.Conv2dConfig")(**options),
     )
 
 
 def in_chunks(keys):
-    grid = Symbol("device.compute_with_storage_grid_size")()
-    config = Symbol("ttnn.SDPAProgramConfig")
+    grid = TtnnObject("device.compute_with_storage_grid_size")()
+    config = TtnnObject("ttnn.SDPAProgramConfig")
     chunks = config(compute_with_storage_grid_size=grid, q_chunk_size=32, k_chunk_size=keys, exp_approx_mode=False)
     return {"program_config": chunks, **OURS}
 

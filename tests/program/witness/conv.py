@@ -3,7 +3,7 @@ from functools import partial
 import torch.nn.functional as F
 
 from tests.program.witness.rows import T, row
-from tico.program.specs import DEVICE, ROW_MAJOR, TILE, Memory, Symbol, compute_config, unary
+from tico.program.specs import DEVICE, ROW_MAJOR, TILE, Memory, TtnnObject, compute_config, unary
 
 
 def on_host(*shape):
@@ -45,8 +45,8 @@ IMAGE = (T((1, 1, 2 * 9 * 8, 16), layout=ROW_MAJOR), 2, 9, 8, 16)
 ROWS = [
     convolution(ROW_MAJOR, 3, stride=(2, 1), padding=(1, 1)),
     convolution(TILE, 4, groups=2, dilation=(2, 1), padding=(0, 1, 2, 0)),
-    convolution(TILE, 3, conv_config=Symbol("ttnn.Conv2dConfig")(activation=unary("RELU"))),
-    convolution(TILE, 3, conv_config=Symbol("ttnn.Conv2dConfig")(activation=unary("GELU", 0.0))),
+    convolution(TILE, 3, conv_config=TtnnObject("ttnn.Conv2dConfig")(activation=unary("RELU"))),
+    convolution(TILE, 3, conv_config=TtnnObject("ttnn.Conv2dConfig")(activation=unary("GELU", 0.0))),
     row("max_pool2d", *IMAGE, [3, 3], [2, 2], [1, 1], [1, 1], reference=MAX),
     row("max_pool2d", *IMAGE, [2, 2], [2, 2], [0, 0], [1, 1], True, output_layout=TILE, reference=MAX),
     row("avg_pool2d", *IMAGE, [3, 3], [2, 2], [1, 1], False, False, reference=AVERAGE),

@@ -2,7 +2,7 @@ import torch.nn.functional as F
 
 from tests.program.witness.attention import CONFIG, rotated
 from tests.program.witness.rows import T, row
-from tico.program.specs import DRAM, INT32, ROW_MAJOR, Memory, Symbol
+from tico.program.specs import DRAM, INT32, ROW_MAJOR, Memory, TtnnObject
 
 CACHE, POSITION = T((1, 3, 128, 64)), T((1,), INT32, ROW_MAJOR, low=40, high=60)
 Q, ROWS_OF_K, TABLE = (T((1, 1, heads, 64), memory=Memory.SHARDED) for heads in (9, 3, 1))
@@ -21,7 +21,7 @@ def attended(q, k, v, cur_pos_tensor, scale, **_):
     return F.scaled_dot_product_attention(q.transpose(1, 2), k, v, scale=scale, enable_gqa=True).transpose(1, 2)
 
 
-SHARDED = Symbol("ttnn.L1_HEIGHT_SHARDED_MEMORY_CONFIG")
+SHARDED = TtnnObject("ttnn.L1_HEIGHT_SHARDED_MEMORY_CONFIG")
 ATTENDING = dict(cur_pos_tensor=POSITION, scale=0.2, memory_config=DRAM, **CONFIG)
 ROWS = [
     row(

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 
 from tests.program.witness.rows import T, row
 from tico.program.calls.elementwise import ACTIVATIONS, BINARY, UNARY
-from tico.program.specs import BFLOAT8_B, BFLOAT16, FLOAT32, INT32, UINT16, UINT32, Symbol, unary
+from tico.program.specs import BFLOAT8_B, BFLOAT16, FLOAT32, INT32, UINT16, UINT32, TtnnObject, unary
 
 SHAPE = (2, 5, 40)
 BIG = 2**25  # float32 cannot count this far
@@ -91,7 +91,7 @@ ROWS = [
     ),
     *(made for name, dtype in each(BINARY) for made in binary_rows(name, dtype)),
     *map(fused_row, sorted(ACTIVATIONS)),
-    row("gelu", T(SHAPE), variant=Symbol("ttnn.GeluVariant.Tanh"), reference=lambda x, **_: FUSED["GELU_TANH"](x)),
+    row("gelu", T(SHAPE), variant=TtnnObject("ttnn.GeluVariant.Tanh"), reference=lambda x, **_: FUSED["GELU_TANH"](x)),
     *(row("atan2", T(SHAPE, dtype), T(SHAPE, dtype)) for dtype in (BFLOAT16, FLOAT32)),
     row("clamp", T(SHAPE), min=0.5),
     row("divide", INTEGER, T(SHAPE, INT32, low=1, high=99), rounding_mode="trunc"),

@@ -7,14 +7,14 @@ from typing import Any
 from tico.ir import Builder, Value, ops
 from tico.lowering.fusion.activation import ACTIVATED, ACTIVATIONS
 from tico.lowering.select.lowerer import Lowerer
-from tico.program.calls import require
-from tico.program.specs import Symbol, unary
+from tico.program.calls import refuse_unless
+from tico.program.specs import TtnnObject, unary
 
 _PLAIN = {activated: op for op, activated in ACTIVATED.items()}
 
 
-def fused_activation(activation: str) -> Symbol | None:
-    require(activation == "NONE" or activation in ACTIVATIONS, f"ttnn cannot fuse {activation}")
+def fused_activation(activation: str) -> TtnnObject | None:
+    refuse_unless(activation == "NONE" or activation in ACTIVATIONS, f"ttnn cannot fuse {activation}")
     return None if activation == "NONE" else unary(activation)
 
 
@@ -27,6 +27,6 @@ def activate(g: Builder, x: Value, activation: str) -> Value:
 
 def separate_activation(tt: Lowerer, *operands: Value, activation: str, **attrs: Any) -> Value:
     """The last rule of an operator with an activation."""
-    require(activation != "NONE", "there is no activation to take out")
+    refuse_unless(activation != "NONE", "there is no activation to take out")
     plain = tt.g.op(_PLAIN.get(tt.node.op, tt.node.op), *operands, **attrs)
     return activate(tt.g, plain, activation)

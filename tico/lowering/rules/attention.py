@@ -11,9 +11,9 @@ from tico.lowering.fusion.rotary import ROTARY
 from tico.lowering.rules.norm import NORMS
 from tico.lowering.select.lowerer import Lowerer
 from tico.lowering.select.registry import composes, lowers
-from tico.program.calls import require, shared_operand
+from tico.program.calls import refuse_unless, shared_operand
 from tico.program.calls.attention import HIDDEN
-from tico.program.specs import BFLOAT16, TILE, TILE_SIZE, Symbol, round_up
+from tico.program.specs import BFLOAT16, TILE, TILE_SIZE, TtnnObject, round_up
 from tico.program.steps import Call, DeviceTensor, Tensor
 
 HEADS_FIRST = (0, 2, 1, 3)
@@ -30,9 +30,9 @@ _CHUNK_ELEMENTS = 256 * 64
 def attention(
     tt: Lowerer, q: Value, k: Value, v: Value, mask: Value | None = None, *, scale: float, causal: bool
 ) -> DeviceTensor:
-    require(tt.format(q) is BFLOAT16, "ttnn's attention has no float32")
-    require(scale > 2**-20, "ttnn's attention needs a positive scale")
-    require(q.static_shape[3] <= _LARGEST_HEAD, "the heads do not fit in L1")
+    refuse_unless(tt.format(q) is BFLOAT16, "ttnn's attention has no float32")
+    refuse_unless(scale > 2**-20, "ttnn's attention needs a positive scale")
+    refuse_unless(q.static_shape[3] <= _LARGEST_HEAD, "the heads do not fit in L1")
     queries, keys = q.static_shape[2], k.static_shape[2]
     if causal and queries != keys:
         causal, mask = False, _causal_mask(tt.g, queries, keys, q)
@@ -71,7 +71,7 @@ def _tames_padding(call: Call) -> bool:
     return call.function in ("ttnn.to_layout", "ttnn.embedding", *NORMS.values())
 
 
-def _chunks(shape: tuple[int, ...], keys: int, cores: int) -> Symbol:
+def _chunks(shape: tuple[int, ...], keys: int, cores: int) -> TtnnObject:
     """The largest chunks that fit and give every core work. ttnn's default is one tile, with an approximate exp."""
     batch, heads, queries, size = shape
 
@@ -79,8 +79,8 @@ def _chunks(shape: tuple[int, ...], keys: int, cores: int) -> Symbol:
         most = min(most, _CHUNK_ELEMENTS // size)
         return next((n for n in (256, 128, 64) if n <= most and round_up(length) % n == 0), TILE_SIZE)
 
-    return Symbol("ttnn.SDPAProgramConfig")(
-        compute_with_storage_grid_size=Symbol("device.compute_with_storage_grid_size")(),
+    return TtnnObject("ttnn.SDPAProgramConfig")(
+        compute_with_storage_grid_size=TtnnObject("device.compute_with_storage_grid_size")(),
         q_chunk_size=chunk(queries, min(128, batch * heads * queries // cores)),
         k_chunk_size=chunk(keys, keys),
         exp_approx_mode=False,

@@ -10,9 +10,9 @@ from tico.lowering.fusion.qkv import SPLIT_HEADS
 from tico.lowering.fusion.rotary import ROTARY
 from tico.lowering.select.lowerer import Lowerer
 from tico.lowering.select.registry import composes, lowers
-from tico.program.calls import require
+from tico.program.calls import refuse_unless
 from tico.program.calls.decoding import heads_fit, on_one_core
-from tico.program.specs import BFLOAT16, DRAM, INT32, TILE, TILE_SIZE, Symbol
+from tico.program.specs import BFLOAT16, DRAM, INT32, TILE, TILE_SIZE, TtnnObject
 from tico.program.steps import DeviceTensor
 
 
@@ -20,7 +20,7 @@ from tico.program.steps import DeviceTensor
 def cached_attention(
     tt: Lowerer, x: Value, keys: Value, values: Value, position: Value, *tables: Value, heads: int, scale: float
 ) -> list[DeviceTensor]:
-    require(tt.formats.of(tt.result) is BFLOAT16, "ttnn's attention has no float32")
+    refuse_unless(tt.formats.of(tt.result) is BFLOAT16, "ttnn's attention has no float32")
     _, key_heads, room, size = keys.static_shape
     # A position that is on the device already is not uploaded again. The Guard checks its range.
     place = tt.once(("position", position), lambda: _as_index(tt, position))
@@ -28,7 +28,7 @@ def cached_attention(
         tt.tiles(x, shape=(1, 1, 1, int(x.numel)), dtype=BFLOAT16),
         num_heads=heads,
         num_kv_heads=key_heads,
-        memory_config=Symbol("ttnn.L1_HEIGHT_SHARDED_MEMORY_CONFIG"),
+        memory_config=TtnnObject("ttnn.L1_HEIGHT_SHARDED_MEMORY_CONFIG"),
     )
     if tables:
         cos, sin = tt.once(("rotary tables", *tables), lambda: [_beside_heads(tt, table, size) for table in tables])
@@ -40,8 +40,8 @@ def cached_attention(
         tt.paged_update_cache(tt.tiles(cache, dtype=BFLOAT16), row, update_idxs_tensor=place)
         for cache, row in ((keys, k), (values, v))
     ]
-    chunks = Symbol("ttnn.SDPAProgramConfig")(
-        compute_with_storage_grid_size=Symbol("device.compute_with_storage_grid_size")(),
+    chunks = TtnnObject("ttnn.SDPAProgramConfig")(
+        compute_with_storage_grid_size=TtnnObject("device.compute_with_storage_grid_size")(),
         q_chunk_size=TILE_SIZE,
         k_chunk_size=math.gcd(room, 128),
         exp_approx_mode=False,

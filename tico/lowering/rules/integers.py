@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tico.ir import Value
 from tico.lowering.select.lowerer import Lowerer, Sizes
-from tico.program.calls import require
+from tico.program.calls import refuse_unless
 from tico.program.specs import UINT32, Layout
 from tico.program.steps import DeviceTensor
 
@@ -18,7 +18,7 @@ def _is_within(constant: Value, low: int, high: int) -> bool:
 def require_int32(*operands: Value) -> None:
     for x in operands:
         if x.data is not None and x.dtype.is_integer:
-            require(_is_within(x, -(2**31), 2**31 - 1), "a constant is beyond the device's int32")
+            refuse_unless(_is_within(x, -(2**31), 2**31 - 1), "a constant is beyond the device's int32")
 
 
 def narrowed(tt: Lowerer, tensor: DeviceTensor) -> DeviceTensor:
@@ -34,5 +34,5 @@ def narrowed(tt: Lowerer, tensor: DeviceTensor) -> DeviceTensor:
 
 def as_indices(tt: Lowerer, indices: Value, size: int, layout: Layout, shape: Sizes) -> DeviceTensor:
     """ttnn checks no index. A constant one is checked here, one from the host on upload, and others by the Guard."""
-    require(indices.data is None or _is_within(indices, 0, size - 1), "a constant index is out of range")
+    refuse_unless(indices.data is None or _is_within(indices, 0, size - 1), "a constant index is out of range")
     return tt.get(indices, layout, shape=shape, dtype=UINT32, bounds=(0, size - 1))

@@ -9,7 +9,7 @@ from tico.lowering.fusion.activation import ACTIVATED
 from tico.lowering.rules.activation import fused_activation, separate_activation
 from tico.lowering.select.lowerer import Lowerer
 from tico.lowering.select.registry import composes, lowers
-from tico.program.calls import require
+from tico.program.calls import refuse_unless
 from tico.program.specs import CORE_GRID, TILE
 from tico.program.steps import DeviceTensor
 
@@ -41,7 +41,7 @@ lowers(*LINEARS)(separate_activation)
 
 @lowers(ops.BATCH_MATMUL, layout=TILE)
 def matmul(tt: Lowerer, a: Value, b: Value, *, adjoint_lhs: bool, adjoint_rhs: bool) -> DeviceTensor | Value:
-    require(a.dtype.is_float, "ttnn.matmul takes no integers")
+    refuse_unless(a.dtype.is_float, "ttnn.matmul takes no integers")
     g, batch = tt.g, tt.result.static_shape[:-2]
     is_one_matrix = math.prod(b.static_shape[:-2]) == 1
     if is_one_matrix and not adjoint_lhs and (b.data is not None or adjoint_rhs):
@@ -69,5 +69,5 @@ def sum_of_products(g: Builder, a: Value, b: Value, *, adjoint_lhs: bool, adjoin
     rows = g.unsqueeze(g.move_axis(a, -1, -2) if adjoint_lhs else a, -1)
     columns = g.unsqueeze(g.move_axis(b, -1, -2) if adjoint_rhs else b, -3)
     products = g.mul(rows, columns)
-    require(math.prod(products.static_shape) <= _MOST_PRODUCTS, "the products would take too much memory")
+    refuse_unless(math.prod(products.static_shape) <= _MOST_PRODUCTS, "the products would take too much memory")
     return g.reduce(ops.SUM, products, [-2])

@@ -7,7 +7,7 @@ from tico.lowering.rules.axes import MOST_AXES, around, merged, runs
 from tico.lowering.rules.integers import narrowed
 from tico.lowering.select.lowerer import Lowerer, Sizes
 from tico.lowering.select.registry import composes, lowers
-from tico.program.calls import require
+from tico.program.calls import refuse_unless
 from tico.program.specs import INT32, ROW_MAJOR, TILE
 from tico.program.steps import DeviceTensor
 
@@ -59,7 +59,7 @@ def cumsum(tt: Lowerer, x: Value, *, axis: int) -> DeviceTensor:
 @lowers(ops.ARG_MAX, layout=ROW_MAJOR)
 def arg_max(tt: Lowerer, x: Value, *, axis: int, dtype: DType) -> DeviceTensor:
     rows, size = int(tt.result.numel), x.static_shape[axis]
-    require(size <= _LONGEST_ARGMAX and rows <= _MOST_ARGMAX_ROWS, "ttnn.argmax would not fit in L1")
+    refuse_unless(size <= _LONGEST_ARGMAX and rows <= _MOST_ARGMAX_ROWS, "ttnn.argmax would not fit in L1")
     return tt.argmax(tt.rows(tt.g.move_axis(x, axis, -1), shape=(rows, size)), -1)
 
 
@@ -93,7 +93,7 @@ def top_k(tt: Lowerer, x: Value, *, k: int) -> list[DeviceTensor]:
 def top_k_by_counting(g: Builder, x: Value, *, k: int) -> list[Value]:
     """An element's place in the order is the number of those that come before it."""
     rows, size, _ = around(x, x.rank - 1)
-    require(rows * size * size <= _MOST_PAIRS, "the pairs would take too much memory")
+    refuse_unless(rows * size * size <= _MOST_PAIRS, "the pairs would take too much memory")
     x, places = g.reshape(x, (rows, size)), g.iota(size)
     each, other = g.unsqueeze(x, 1), g.unsqueeze(x, 2)
     is_earlier = g.less(g.unsqueeze(places, 1), places)

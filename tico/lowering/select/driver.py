@@ -13,7 +13,7 @@ from tico.lowering.plan.schedule import final_downloads
 from tico.lowering.rules.activation import separate_activation
 from tico.lowering.select import l1
 from tico.lowering.select.formats import Formats
-from tico.lowering.select.layouts import note_wishes
+from tico.lowering.select.layouts import note_preferred_layouts
 from tico.lowering.select.lowerer import Lowerer
 from tico.lowering.select.nonfinite import RESTORES
 from tico.lowering.select.registry import RULES, Rule
@@ -22,6 +22,7 @@ from tico.program.specs import TILE, Spec
 from tico.program.steps import Call, DeviceTensor, HostTensor, Program
 from tico.program.target import Target
 from tico.rewrites.constants.folding import FoldingBuilder, folded
+from tico.support.arguments import as_tuple
 
 if TYPE_CHECKING:
     import torch
@@ -73,7 +74,7 @@ class Driver:
             tt.copy(tensor, state)
 
     def _lower_all(self, nodes: Sequence[Node]) -> None:
-        note_wishes(nodes, self.tt.wished)
+        note_preferred_layouts(nodes, self.tt.preferred_layouts)
         for node in nodes:
             self._lower(node)
             self.tt.lowered.add(node)
@@ -132,10 +133,10 @@ class Driver:
                 else:
                     tt.spill()
                 results: Any = rule.apply(tt, *node.inputs, **node.attrs)
-                results = results if isinstance(results, (list, tuple)) else [results]
+                results = as_tuple(results)
                 for value, result in zip(node.outputs, results, strict=True):
-                    if isinstance(result, Value) and value in tt.wished:
-                        tt.wished.setdefault(result, tt.wished[value])
+                    if isinstance(result, Value) and value in tt.preferred_layouts:
+                        tt.preferred_layouts.setdefault(result, tt.preferred_layouts[value])
                 self._lower_pieces()
                 for value, result in zip(node.outputs, results):
                     tt.bind(value, result)

@@ -14,21 +14,21 @@ from tico.program.calls import FUNCTIONS
 from tico.program.specs import BFLOAT16, DRAM, ROW_MAJOR, TILE, Layout, Spec
 
 
-def note_wishes(nodes: Sequence[Node], wished: dict[Value, Layout]) -> None:
-    """Enter the layout that most readers of each result want. A reader that takes either passes on its readers' wish.
+def note_preferred_layouts(nodes: Sequence[Node], preferred: dict[Value, Layout]) -> None:
+    """Enter the layout that most readers of each result want. A reader that takes either passes on its readers' choice.
 
     A rule that can make both layouts at one price makes this one, so a change is needed only where readers disagree.
     """
     for node in reversed(nodes):
         for value in node.outputs:
-            votes = Counter(filter(None, (_wish(reader, wished) for reader in value.uses)))
+            votes = Counter(filter(None, (_preference(reader, preferred) for reader in value.uses)))
             if votes:
-                wished[value] = votes.most_common(1)[0][0]
+                preferred[value] = votes.most_common(1)[0][0]
 
 
-def _wish(reader: Node, wished: dict[Value, Layout]) -> Layout | None:
+def _preference(reader: Node, preferred: dict[Value, Layout]) -> Layout | None:
     rules = RULES.get(reader.op)
-    return (rules[0].layout or wished.get(reader.output)) if rules else None
+    return (rules[0].layout or preferred.get(reader.output)) if rules else None
 
 
 def is_mostly_padding(shape: tuple[int, ...]) -> bool:

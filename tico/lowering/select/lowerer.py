@@ -13,7 +13,7 @@ from tico.lowering.select import l1
 from tico.lowering.select.formats import Formats
 from tico.lowering.select.layouts import is_mostly_padding, launches, route
 from tico.program.builder import Calls
-from tico.program.calls import Refused, require
+from tico.program.calls import Refused, refuse_unless
 from tico.program.specs import DRAM, ROW_MAJOR, TILE, DataType, Layout, Memory, Spec
 from tico.program.steps import DeviceTensor, HostTensor
 from tico.program.target import Target
@@ -24,7 +24,7 @@ Sizes = Sequence[int]
 
 
 @dataclass(eq=False)
-class Forms:
+class Materializations:
     """The tensors that hold one sequence of elements, which all reshapes of a value share."""
 
     values: list[Value]
@@ -46,11 +46,11 @@ class Lowerer(Calls):
         """Makes Graph values inside a rule. Their nodes are lowered when the rule asks for one or returns."""
         self.node: Node
         self.layout: Layout | None = None
-        self.wished: dict[Value, Layout] = {}
+        self.preferred_layouts: dict[Value, Layout] = {}
         self.lowered: set[Node] = set()
-        self.forms: dict[Value, Forms] = {}
+        self.materialized: dict[Value, Materializations] = {}
         self._lower_pieces = lower_pieces
-        self._in_l1: dict[Forms, None] = {}
+        self._in_l1: dict[Materializations, None] = {}
         self._once: dict[Hashable, Any] = {}
         self._undo: list[Callable[[], object]] = []
         self._attempts = 0
@@ -63,9 +63,9 @@ class Lowerer(Calls):
         return self.node.output
 
     @property
-    def wish(self) -> Layout:
+    def preferred_layout(self) -> Layout:
         """The layout that the result's readers want."""
-        return self.wished.get(self.result, TILE)
+        return self.preferred_layouts.get(self.result, TILE)
 
     @property
     def is_wide(self) -> bool:
@@ -107,17 +107,17 @@ class Lowerer(Calls):
         sizes = tuple(map(int, x.shape if shape is None else shape))
         if isinstance(x, DeviceTensor):
             return self._convert(x, Spec(sizes, dtype or x.dtype, layout or x.layout, memory))
-        require(x.numel != 0, "ttnn has no empty tensors")
+        refuse_unless(x.numel != 0, "ttnn has no empty tensors")
         self._lower_pieces_for(x)
         want = Spec(sizes or (1,), dtype or self.format(x), layout or self.layout_of(x), memory)
         if x.data is not None:
             return self.constant(x, Spec(want.shape, want.dtype, want.layout))
-        forms = self.forms[x]
-        sources = [tensor for tensor in forms.tensors if tensor.dtype in (want.dtype, forms.dtype)]
-        if forms.host is not None and (bounds or not sources):
-            return self._add(forms, self.upload(forms.host, Spec(want.shape, want.dtype, want.layout), bounds))
+        held = self.materialized[x]
+        sources = [tensor for tensor in held.tensors if tensor.dtype in (want.dtype, held.dtype)]
+        if held.host is not None and (bounds or not sources):
+            return self._add(held, self.upload(held.host, Spec(want.shape, want.dtype, want.layout), bounds))
         nearest = min(sources, key=lambda tensor: (launches(tensor.spec, want), len(route(tensor.spec, want))))
-        return self._convert(nearest, want, forms)
+        return self._convert(nearest, want, held)
 
     def tiles(self, x: Value | DeviceTensor, **form: Any) -> DeviceTensor:
         return self.get(x, TILE, **form)
@@ -132,12 +132,12 @@ class Lowerer(Calls):
     def held(self, x: Value) -> list[DeviceTensor]:
         """The forms that `x` has on the device now. With none it is a constant or on the host, and any is free."""
         self._lower_pieces_for(x)
-        return [] if x.data is not None else self.forms[x].tensors
+        return [] if x.data is not None else self.materialized[x].tensors
 
     def host_of(self, x: Value) -> HostTensor | None:
         """Where the elements of `x` come from, if that is an input or an operator on the host."""
         self._lower_pieces_for(x)
-        return None if x.data is not None else self.forms[x].host
+        return None if x.data is not None else self.materialized[x].host
 
     def layout_of(self, x: Value) -> Layout:
         """The layout that `x` can be had in for nothing. Given the choice, the one that the result's readers want.
@@ -147,7 +147,7 @@ class Lowerer(Calls):
         if is_mostly_padding(x.static_shape) and all(tensor.shape != x.shape for tensor in self.held(x)):
             return ROW_MAJOR
         layouts = [tensor.layout for tensor in self.held(x)]
-        return self.wish if self.wish in layouts or not layouts else layouts[0]
+        return self.preferred_layout if self.preferred_layout in layouts or not layouts else layouts[0]
 
     def shape_with_rows(self, x: Value) -> tuple[int, ...]:
         """The cheapest shape of `x`, of rank 2 to 4, for a call that works on each row alone."""
@@ -191,7 +191,7 @@ class Lowerer(Calls):
 
     def in_l1(self) -> list[DeviceTensor]:
         """The tensors that may be sharded in L1 and are still to be read, oldest first."""
-        return [tensor for forms in self._live_in_l1() for tensor in forms.tensors if not tensor.memory.is_interleaved]
+        return [tensor for held in self._live_in_l1() for tensor in held.tensors if not tensor.memory.is_interleaved]
 
     def make_room(self, need: int, keep: Sequence[DeviceTensor] = ()) -> None:
         """Spill, unless `need` bytes a core are free beside the tensors in L1."""
@@ -201,13 +201,13 @@ class Lowerer(Calls):
 
     def spill(self, keep: Sequence[DeviceTensor] = ()) -> None:
         """Move what `in_l1` lists to DRAM, but for `keep`. The memory planner then frees its L1."""
-        for forms in self._live_in_l1():
-            before = forms.tensors
+        for held in self._live_in_l1():
+            before = held.tensors
             if any(tensor in keep for tensor in before):
                 continue
-            if not any(tensor.memory.is_interleaved and tensor.dtype is forms.dtype for tensor in before):
-                self._add(forms, self.to_memory_config(before[0], DRAM))
-            self._set_tensors(forms, [tensor for tensor in forms.tensors if tensor.memory.is_interleaved])
+            if not any(tensor.memory.is_interleaved and tensor.dtype is held.dtype for tensor in before):
+                self._add(held, self.to_memory_config(before[0], DRAM))
+            self._set_tensors(held, [tensor for tensor in held.tensors if tensor.memory.is_interleaved])
 
     # What the driver uses
 
@@ -217,17 +217,17 @@ class Lowerer(Calls):
             result = self.get(result)
         assert math.prod(map(int, result.shape)) == value.numel, f"{self.node} gave {result} for {value}"
         if isinstance(result, Value):
-            forms = self.forms[value] = self.forms[result]
-            forms.values.append(value)
-            for tensor in forms.tensors:
+            held = self.materialized[value] = self.materialized[result]
+            held.values.append(value)
+            for tensor in held.tensors:
                 self._label(tensor, value)
-                self._note_l1(forms, tensor)
+                self._note_l1(held, tensor)
         elif isinstance(result, HostTensor):
             result.value = value
-            self.forms[value] = Forms([value], host=result)
+            self.materialized[value] = Materializations([value], host=result)
         else:
-            self.forms[value] = Forms([value], dtype=result.dtype)
-            self._add(self.forms[value], result)
+            self.materialized[value] = Materializations([value], dtype=result.dtype)
+            self._add(self.materialized[value], result)
             self._label(result, value)
 
     def on_host(self, x: Value) -> HostTensor:
@@ -235,10 +235,10 @@ class Lowerer(Calls):
         shape, dtype = x.static_shape, str(x.dtype)
         if x.data is not None:
             return HostTensor(shape, dtype, x.name, x.data.tensor, x)
-        forms = self.forms[x]
-        if forms.host is not None and (forms.host.shape, forms.host.dtype) == (shape, dtype):
-            return forms.host
-        exact = [tensor for tensor in forms.tensors if tensor.dtype is forms.dtype] or [self.rows(x)]
+        held = self.materialized[x]
+        if held.host is not None and (held.host.shape, held.host.dtype) == (shape, dtype):
+            return held.host
+        exact = [tensor for tensor in held.tensors if tensor.dtype is held.dtype] or [self.rows(x)]
         return self.once(("host", x), lambda: self.download(exact[0], shape, dtype))
 
     @contextmanager
@@ -258,42 +258,42 @@ class Lowerer(Calls):
                 self._undo.clear()
 
     def _lower_pieces_for(self, x: Value) -> None:
-        if x.data is None and x not in self.forms:
+        if x.data is None and x not in self.materialized:
             self._lower_pieces()
 
-    def _live_in_l1(self) -> list[Forms]:
-        for forms in list(self._in_l1):
-            readers = (reader for x in reversed(forms.values) for reader in reversed(x.uses))  # the likeliest first
+    def _live_in_l1(self) -> list[Materializations]:
+        for held in list(self._in_l1):
+            readers = (reader for x in reversed(held.values) for reader in reversed(x.uses))  # the likeliest first
             is_read = any(reader.live and reader not in self.lowered for reader in readers)
-            if not is_read or all(tensor.memory.is_interleaved for tensor in forms.tensors):
-                del self._in_l1[forms]
-                self._undo.append(lambda forms=forms: self._in_l1.setdefault(forms))  # type: ignore[misc]
+            if not is_read or all(tensor.memory.is_interleaved for tensor in held.tensors):
+                del self._in_l1[held]
+                self._undo.append(lambda held=held: self._in_l1.setdefault(held))  # type: ignore[misc]
         return list(self._in_l1)
 
     def _price(self, x: Value, shape: Sizes) -> int:
         wants = ((tensor.spec, Spec(tuple(shape), tensor.dtype, TILE, Memory.PICKED)) for tensor in self.held(x))
         return min((launches(*pair) for pair in wants), default=0)
 
-    def _convert(self, tensor: DeviceTensor, want: Spec, forms: Forms | None = None) -> DeviceTensor:
+    def _convert(self, tensor: DeviceTensor, want: Spec, held: Materializations | None = None) -> DeviceTensor:
         for function, argument, _ in route(tensor.spec, want):
             tensor = self.call(function, tensor, argument)
-            if forms is not None:
-                self._add(forms, tensor)
+            if held is not None:
+                self._add(held, tensor)
         return tensor
 
-    def _add(self, forms: Forms, tensor: DeviceTensor) -> DeviceTensor:
-        self._set_tensors(forms, [*forms.tensors, tensor])
-        self._note_l1(forms, tensor)
+    def _add(self, held: Materializations, tensor: DeviceTensor) -> DeviceTensor:
+        self._set_tensors(held, [*held.tensors, tensor])
+        self._note_l1(held, tensor)
         return tensor
 
-    def _note_l1(self, forms: Forms, tensor: DeviceTensor) -> None:
-        if not tensor.memory.is_interleaved and forms not in self._in_l1:
-            self._in_l1[forms] = None
-            self._undo.append(lambda: self._in_l1.pop(forms, None))
+    def _note_l1(self, held: Materializations, tensor: DeviceTensor) -> None:
+        if not tensor.memory.is_interleaved and held not in self._in_l1:
+            self._in_l1[held] = None
+            self._undo.append(lambda: self._in_l1.pop(held, None))
 
-    def _set_tensors(self, forms: Forms, tensors: list[DeviceTensor]) -> None:
-        before, forms.tensors = forms.tensors, tensors
-        self._undo.append(lambda: setattr(forms, "tensors", before))
+    def _set_tensors(self, held: Materializations, tensors: list[DeviceTensor]) -> None:
+        before, held.tensors = held.tensors, tensors
+        self._undo.append(lambda: setattr(held, "tensors", before))
 
     @staticmethod
     def _label(tensor: DeviceTensor, value: Value) -> None:

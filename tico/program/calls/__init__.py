@@ -23,7 +23,7 @@ from tico.program.calls.table import (
     FUNCTIONS,
     Function,
     Refused,
-    require,
+    refuse_unless,
     shared_operand,
     written_operand,
 )
@@ -42,7 +42,7 @@ __all__ = [
     "movement",
     "norm",
     "reduction",
-    "require",
+    "refuse_unless",
     "shared_operand",
     "written_operand",
 ]

@@ -8,20 +8,20 @@ from tico.program.calls.table import (
     FLOAT32_DESTINATION_TILES,
     KernelPath,
     declares,
-    require,
+    refuse_unless,
     require_dtype,
     require_interleaved,
     require_tiles,
     tiles_of,
 )
-from tico.program.specs import BFLOAT4_B, BFLOAT8_B, BFLOAT16, FLOATS, TILE_SIZE, Spec, Symbol
+from tico.program.specs import BFLOAT4_B, BFLOAT8_B, BFLOAT16, FLOATS, TILE_SIZE, Spec, TtnnObject
 
 HIDDEN = -(2.0**100)
 """What a mask holds for a key that gets no weight. It stays finite when ttnn divides it by the scale."""
 
 
 def _require_head_size(size: int) -> None:
-    require(size % TILE_SIZE == 0, f"needs a head size that is a multiple of {TILE_SIZE}")
+    refuse_unless(size % TILE_SIZE == 0, f"needs a head size that is a multiple of {TILE_SIZE}")
 
 
 def _mask_fill(*operands: Spec, attn_mask: Spec | None = None, **options: Any) -> dict[int | str, float]:
@@ -39,7 +39,9 @@ def attention_multiply_adds(q: Spec, k: Spec, v: Spec, **options: Any) -> int:
     return 2 * k.shape[2]
 
 
-def _attention_path(q: Spec, k: Spec, v: Spec, *, program_config: Symbol | None = None, **options: Any) -> KernelPath:
+def _attention_path(
+    q: Spec, k: Spec, v: Spec, *, program_config: TtnnObject | None = None, **options: Any
+) -> KernelPath:
     chunk = program_config.option("k_chunk_size") if program_config else TILE_SIZE
     return {
         "padded keys": k.shape[2] % TILE_SIZE,
@@ -64,25 +66,25 @@ def scaled_dot_product_attention(
     is_causal: bool = True,
     scale: float | None = None,
     attention_sink: Spec | None = None,
-    program_config: Symbol | None = None,
-    compute_kernel_config: Symbol | None = None,
+    program_config: TtnnObject | None = None,
+    compute_kernel_config: TtnnObject | None = None,
 ) -> Spec:
     """Operands are [batch, heads, sequence, size]. Note that `is_causal` is on by default."""
     require_tiles(q, k, v, attn_mask, attention_sink)
     require_dtype((BFLOAT16, BFLOAT8_B, BFLOAT4_B), q, k, v, attn_mask, attention_sink)
     require_interleaved(q, k, v)
-    require(q.rank == k.rank == 4 and k.shape == v.shape, "needs rank 4, with K and V alike")
+    refuse_unless(q.rank == k.rank == 4 and k.shape == v.shape, "needs rank 4, with K and V alike")
     batch, heads, queries, size = q.shape
     _require_head_size(size)
-    require((k.shape[0], k.shape[3]) == (batch, size), "needs one batch and one head size")
-    require(heads % k.shape[1] == 0, "needs a whole number of query heads for each key head")
-    require(not is_causal or queries == k.shape[2], "is causal only with as many keys as queries")
-    require(attention_sink is None or attention_sink.shape == (1, heads, 1, 1), "needs one sink for each head")
+    refuse_unless((k.shape[0], k.shape[3]) == (batch, size), "needs one batch and one head size")
+    refuse_unless(heads % k.shape[1] == 0, "needs a whole number of query heads for each key head")
+    refuse_unless(not is_causal or queries == k.shape[2], "is causal only with as many keys as queries")
+    refuse_unless(attention_sink is None or attention_sink.shape == (1, heads, 1, 1), "needs one sink for each head")
     if attn_mask is not None:
-        require(not is_causal, "takes a mask or is causal, not both")
-        require(attn_mask.shape[2:] == (queries, k.shape[2]), "needs a mask row for each query")
+        refuse_unless(not is_causal, "takes a mask or is causal, not both")
+        refuse_unless(attn_mask.shape[2:] == (queries, k.shape[2]), "needs a mask row for each query")
         fits = attn_mask.shape[0] in (1, batch) and attn_mask.shape[1] in (1, heads)
-        require(fits, "cannot broadcast this mask")
+        refuse_unless(fits, "cannot broadcast this mask")
     return q.like()
 
 
@@ -93,11 +95,11 @@ def split_query_key_value_and_split_heads(
     """`x` is [batch, sequence, all of Q, then all of K, then all of V]."""
     require_tiles(x)
     require_dtype(FLOATS, x)
-    require(x.rank == 3, "needs rank 3")
+    refuse_unless(x.rank == 3, "needs rank 3")
     batch, sequence, width = x.shape
     kv_heads = num_kv_heads or num_heads
     size, rest = divmod(width, num_heads + 2 * kv_heads)
-    require(rest == 0, "needs heads of one size")
+    refuse_unless(rest == 0, "needs heads of one size")
     _require_head_size(size)
     q, v = (x.like(shape=(batch, heads, sequence, size)) for heads in (num_heads, kv_heads))
     return q, v.like(shape=(batch, kv_heads, size, sequence)) if transpose_key else v, v
@@ -107,7 +109,7 @@ def split_query_key_value_and_split_heads(
 def concatenate_heads(x: Spec) -> Spec:
     require_tiles(x)
     require_dtype(FLOATS, x)
-    require(x.rank == 4, "needs rank 4")
+    refuse_unless(x.rank == 4, "needs rank 4")
     batch, heads, sequence, size = x.shape
     _require_head_size(size)
     return x.like(shape=(batch, sequence, heads * size))
@@ -119,14 +121,18 @@ def _rotary_path(x: Spec, cos: Spec, sin: Spec, **options: Any) -> KernelPath:
 
 @declares("ttnn.experimental.rotary_embedding_hf", path=_rotary_path)
 def rotary_embedding_hf(
-    x: Spec, cos: Spec, sin: Spec, *, is_decode_mode: bool = False, compute_kernel_config: Symbol | None = None
+    x: Spec, cos: Spec, sin: Spec, *, is_decode_mode: bool = False, compute_kernel_config: TtnnObject | None = None
 ) -> Spec:
     """`x * cos + rotate_half(x) * sin`, for x [1, heads, sequence, size], or in decode mode [1, 1, heads, size]."""
     require_tiles(x, cos, sin)
     require_dtype((BFLOAT16,), x, cos, sin)
-    require(all(y.memory.is_interleaved != is_decode_mode for y in (x, cos, sin)), "takes shards in decode mode only")
-    require(x.rank == 4 and x.shape[0] == 1, "takes one sequence")
+    refuse_unless(
+        all(y.memory.is_interleaved != is_decode_mode for y in (x, cos, sin)), "takes shards in decode mode only"
+    )
+    refuse_unless(x.rank == 4 and x.shape[0] == 1, "takes one sequence")
     positions = 1 if is_decode_mode else x.shape[2]
-    require(cos.shape == sin.shape == (1, 1, positions, x.shape[3]), "needs tables with one row for each position")
-    require(x.shape[3] == TILE_SIZE or x.shape[3] % (2 * TILE_SIZE) == 0, "needs heads of 32 or a multiple of 64")
+    refuse_unless(
+        cos.shape == sin.shape == (1, 1, positions, x.shape[3]), "needs tables with one row for each position"
+    )
+    refuse_unless(x.shape[3] == TILE_SIZE or x.shape[3] % (2 * TILE_SIZE) == 0, "needs heads of 32 or a multiple of 64")
     return x.like()

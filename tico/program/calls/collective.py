@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tico.program.calls.table import declares, require, require_dtype, require_interleaved, require_tiles
+from tico.program.calls.table import declares, refuse_unless, require_dtype, require_interleaved, require_tiles
 from tico.program.specs import BFLOAT16, FLOAT32, Spec
 
 
@@ -12,5 +12,5 @@ def all_reduce(x: Spec) -> Spec:
     require_tiles(x)
     require_interleaved(x)
     require_dtype((BFLOAT16, FLOAT32), x)
-    require(x.rank >= 2, "needs two axes or more")
+    refuse_unless(x.rank >= 2, "needs two axes or more")
     return x.like()

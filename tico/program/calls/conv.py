@@ -16,7 +16,7 @@ from tico.program.calls.table import (
     KernelPath,
     declares,
     destination_tiles,
-    require,
+    refuse_unless,
     require_dtype,
     require_rows,
     tiles_of,
@@ -33,7 +33,7 @@ from tico.program.specs import (
     Layout,
     Memory,
     Spec,
-    Symbol,
+    TtnnObject,
     round_up,
     unary,
 )
@@ -55,14 +55,14 @@ def window_counts(
     for axis in range(2):
         before, after = sides[2 * axis : 2 * axis + 2]
         room = image[axis] + before + after - dilation[axis] * (kernel[axis] - 1) - 1
-        require(room >= 0, "needs an image no smaller than its window")
+        refuse_unless(room >= 0, "needs an image no smaller than its window")
         count = (room + (stride[axis] - 1 if ceil_mode else 0)) // stride[axis] + 1
         starts_outside = ceil_mode and (count - 1) * stride[axis] >= image[axis] + before
         counts.append(count - starts_outside)
     return counts
 
 
-def widest_kernel(channels: int, dtype: DataType, config: Symbol) -> int:
+def widest_kernel(channels: int, dtype: DataType, config: TtnnObject) -> int:
     """How many pixels a convolution's reader can fetch at once. It fetches each row of an undilated window whole."""
     scheme = config.option("shard_layout")
     is_split = scheme is not None and scheme.name == BLOCK
@@ -70,7 +70,7 @@ def widest_kernel(channels: int, dtype: DataType, config: Symbol) -> int:
     return SMALLEST.packet_bytes // (on_a_core * (4 if dtype is FLOAT32 else 2))
 
 
-def averages_fit(channels: int, kernel: Sizes, compute_config: Symbol | None) -> bool:
+def averages_fit(channels: int, kernel: Sizes, compute_config: TtnnObject | None) -> bool:
     """An average over 32 pixels or fewer takes up to 8 tiles of channels at a time, whatever the register holds."""
     at_a_time = 4 if math.prod(kernel) > TILE_SIZE else 8
     return min(math.ceil(channels / TILE_SIZE), at_a_time) <= destination_tiles(compute_config)
@@ -78,7 +78,7 @@ def averages_fit(channels: int, kernel: Sizes, compute_config: Symbol | None) ->
 
 def _require_image(x: Spec, batch: int, height: int, width: int, channels: int) -> None:
     shapes = (batch, height, width, channels), (1, 1, batch * height * width, channels)
-    require(x.shape in shapes, f"needs an image of shape {list(shapes[0])}, flattened or not")
+    refuse_unless(x.shape in shapes, f"needs an image of shape {list(shapes[0])}, flattened or not")
 
 
 def _convolution_path(
@@ -107,7 +107,7 @@ def conv2d(
     *,
     input_tensor: Spec,
     weight_tensor: Spec,
-    device: Symbol,
+    device: TtnnObject,
     in_channels: int,
     out_channels: int,
     batch_size: int,
@@ -120,28 +120,28 @@ def conv2d(
     groups: int = 1,
     dtype: DataType | None = None,
     bias_tensor: Spec | None = None,
-    conv_config: Symbol | None = None,
-    compute_config: Symbol | None = None,
-    slice_config: Symbol | None = None,
+    conv_config: TtnnObject | None = None,
+    compute_config: TtnnObject | None = None,
+    slice_config: TtnnObject | None = None,
 ) -> Spec:
     """The weight is OIHW and the bias [1, 1, 1, O], both row-major in Memory.HOST."""
     image = (input_height, input_width)
     _require_image(input_tensor, batch_size, *image, in_channels)
     require_dtype((BFLOAT16, FLOAT32, BFLOAT8_B), input_tensor)
     expected = (out_channels, in_channels // groups, *kernel_size)
-    require(weight_tensor.shape == expected, f"needs a weight of shape {list(expected)}")
-    require(not bias_tensor or bias_tensor.shape == (1, 1, 1, out_channels), "needs a 4-D bias")
+    refuse_unless(weight_tensor.shape == expected, f"needs a weight of shape {list(expected)}")
+    refuse_unless(not bias_tensor or bias_tensor.shape == (1, 1, 1, out_channels), "needs a 4-D bias")
     for weight in filter(None, (weight_tensor, bias_tensor)):
-        require(weight.memory is Memory.HOST, "prepares its weights from the host")
+        refuse_unless(weight.memory is Memory.HOST, "prepares its weights from the host")
         require_rows(weight)
         require_dtype((BFLOAT16, FLOAT32), weight)
-    config = conv_config or Symbol("ttnn.Conv2dConfig")()
+    config = conv_config or TtnnObject("ttnn.Conv2dConfig")()
     require_activation(config.option("activation"))
-    require(config.option("activation") != unary("GELU"), "takes a GELU without parameters from a coarse table")
+    refuse_unless(config.option("activation") != unary("GELU"), "takes a GELU without parameters from a coarse table")
     is_matmul = (*kernel_size, *stride) == (1, 1, 1, 1) and not any(padding)
     fetched = kernel_size[1] if dilation[1] == 1 else 1
     fits = is_matmul or fetched <= widest_kernel(in_channels, input_tensor.dtype, config)
-    require(fits, f"does not compile where a row of its window has more than {SMALLEST.packet_bytes} bytes")
+    refuse_unless(fits, f"does not compile where a row of its window has more than {SMALLEST.packet_bytes} bytes")
     counts = window_counts(image, kernel_size, stride, padding, dilation, False)
     shape = (1, 1, batch_size * math.prod(counts), out_channels)
     layout = config.option("output_layout", TILE)
@@ -189,7 +189,7 @@ def max_pool2d(
     require_dtype((BFLOAT16, BFLOAT8_B), x)
     sides = four_sides(padding)
     within = max(sides[:2]) <= kernel_size[0] // 2 and max(sides[2:]) <= kernel_size[1] // 2
-    require(within, "pads by at most half its window")
+    refuse_unless(within, "pads by at most half its window")
     counts = window_counts((input_h, input_w), kernel_size, stride, padding, dilation, ceil_mode)
     shape = (1, 1, batch_size * math.prod(counts), channels)
     return Spec(shape, BFLOAT16, output_layout, Memory.PICKED)
@@ -210,10 +210,10 @@ def avg_pool2d(
     *,
     output_layout: Layout = ROW_MAJOR,
     config_tensor_in_dram: bool = False,
-    compute_kernel_config: Symbol | None = None,
+    compute_kernel_config: TtnnObject | None = None,
 ) -> Spec:
     fits = averages_fit(channels, kernel_size, compute_kernel_config)
-    require(fits, "overruns its register with float32 accumulation, over 128 channels and a window of 32 or less")
+    refuse_unless(fits, "overruns its register with float32 accumulation, over 128 channels and a window of 32 or less")
     image = (x, batch_size, input_h, input_w, channels)
     window = (kernel_size, stride, padding, (1, 1), ceil_mode)
     return max_pool2d(*image, *window, output_layout=output_layout)
@@ -222,7 +222,7 @@ def avg_pool2d(
 @declares("ttnn.upsample")
 def upsample(x: Spec, scale_factor: Sizes) -> Spec:
     """Repeats each pixel. `x` is [N, H, W, C], not flattened, and `scale_factor` is [height, width]."""
-    require(x.rank == 4, "needs rank 4")
+    refuse_unless(x.rank == 4, "needs rank 4")
     require_rows(x)
     require_dtype((BFLOAT16, FLOAT32), x)
     batch, height, width, channels = x.shape

@@ -9,25 +9,25 @@ from tico.program.calls.table import (
     KernelPath,
     declares,
     destination_tiles,
-    require,
+    refuse_unless,
     require_dtype,
     require_interleaved,
     require_tiles,
 )
-from tico.program.specs import BFLOAT16, INT32, ROW_MAJOR, TILE_SIZE, Memory, Spec, Symbol
+from tico.program.specs import BFLOAT16, INT32, ROW_MAJOR, TILE_SIZE, Memory, Spec, TtnnObject
 
 
-def on_one_core(width: int) -> Symbol:
+def on_one_core(width: int) -> TtnnObject:
     """The memory of one row of tiles, where `nlp_create_qkv_heads_decode` puts a sequence's heads."""
-    return Symbol("ttnn.create_sharded_memory_config")(
+    return TtnnObject("ttnn.create_sharded_memory_config")(
         (TILE_SIZE, width),
-        Symbol("ttnn.CoreGrid")(y=1, x=1),
-        Symbol("ttnn.ShardStrategy.HEIGHT"),
+        TtnnObject("ttnn.CoreGrid")(y=1, x=1),
+        TtnnObject("ttnn.ShardStrategy.HEIGHT"),
         use_height_and_width_as_shard_shape=True,
     )
 
 
-def heads_fit(size: int, compute_config: Symbol | None) -> bool:
+def heads_fit(size: int, compute_config: TtnnObject | None) -> bool:
     """Decode attention computes a head one register at a time, and leaves out a last part that does not fill one."""
     tiles, register = size // TILE_SIZE, destination_tiles(compute_config)
     return tiles <= register or tiles % register == 0
@@ -37,10 +37,12 @@ def _require_cache(cache: Spec, heads: Spec, position: Spec) -> None:
     require_tiles(cache, heads)
     require_dtype((BFLOAT16,), cache, heads)
     require_interleaved(cache)
-    require(cache.rank == 4 and cache.shape[0] == 1 and not cache.is_padded, "needs one sequence of whole tiles")
-    require(heads.rank == 4 and heads.shape[:2] == (1, 1), "takes one token")
-    require(heads.shape[3] == cache.shape[3], "needs one head size")
-    require((position.shape, position.dtype, position.layout) == ((1,), INT32, ROW_MAJOR), "needs one int32 position")
+    refuse_unless(cache.rank == 4 and cache.shape[0] == 1 and not cache.is_padded, "needs one sequence of whole tiles")
+    refuse_unless(heads.rank == 4 and heads.shape[:2] == (1, 1), "takes one token")
+    refuse_unless(heads.shape[3] == cache.shape[3], "needs one head size")
+    refuse_unless(
+        (position.shape, position.dtype, position.layout) == ((1,), INT32, ROW_MAJOR), "needs one int32 position"
+    )
 
 
 @declares("ttnn.experimental.nlp_create_qkv_heads_decode")
@@ -49,9 +51,9 @@ def nlp_create_qkv_heads_decode(x: Spec, *, num_heads: int, num_kv_heads: int) -
     require_tiles(x)
     require_dtype((BFLOAT16,), x)
     require_interleaved(x)
-    require(x.shape[:-1] == (1, 1, 1), "takes one token")
+    refuse_unless(x.shape[:-1] == (1, 1, 1), "takes one token")
     size, rest = divmod(x.shape[3], num_heads + 2 * num_kv_heads)
-    require(rest == 0 and size % TILE_SIZE == 0, "needs heads of whole tiles")
+    refuse_unless(rest == 0 and size % TILE_SIZE == 0, "needs heads of whole tiles")
     counts = num_heads, num_kv_heads, num_kv_heads
     return tuple(x.like(shape=(1, 1, count, size), memory=Memory.SHARDED) for count in counts)
 
@@ -60,12 +62,12 @@ def nlp_create_qkv_heads_decode(x: Spec, *, num_heads: int, num_kv_heads: int) -
 def paged_update_cache(cache: Spec, new: Spec, *, update_idxs_tensor: Spec) -> Spec:
     """With no page table, the cache is plain [1, heads, positions, size]. ttnn does not check the position."""
     _require_cache(cache, new, update_idxs_tensor)
-    require(new.shape[2] == cache.shape[1] <= TILE_SIZE, f"needs a row for each head, and at most {TILE_SIZE}")
-    require(not new.memory.is_interleaved, "needs sharded rows")
+    refuse_unless(new.shape[2] == cache.shape[1] <= TILE_SIZE, f"needs a row for each head, and at most {TILE_SIZE}")
+    refuse_unless(not new.memory.is_interleaved, "needs sharded rows")
     return cache.like()
 
 
-def _decode_path(q: Spec, k: Spec, v: Spec, *, program_config: Symbol | None = None, **options: Any) -> KernelPath:
+def _decode_path(q: Spec, k: Spec, v: Spec, *, program_config: TtnnObject | None = None, **options: Any) -> KernelPath:
     chunk = program_config.option("k_chunk_size") if program_config else TILE_SIZE
     return {
         "several chunks": k.shape[2] > chunk,
@@ -88,13 +90,13 @@ def scaled_dot_product_attention_decode(
     *,
     cur_pos_tensor: Spec,
     scale: float,
-    program_config: Symbol | None = None,
-    compute_kernel_config: Symbol | None = None,
+    program_config: TtnnObject | None = None,
+    compute_kernel_config: TtnnObject | None = None,
 ) -> Spec:
     """The query sees the cache up to and including its position."""
     _require_cache(k, q, cur_pos_tensor)
-    require(k == v, "needs K and V alike")
-    require(heads_fit(q.shape[3], compute_kernel_config), f"computes only a part of a head of {q.shape[3]}")
-    require(q.shape[2] <= 2 * TILE_SIZE, "is reported to hang with more than 64 heads")
-    require(q.shape[2] % k.shape[1] == 0, "needs a whole number of query heads for each key head")
+    refuse_unless(k == v, "needs K and V alike")
+    refuse_unless(heads_fit(q.shape[3], compute_kernel_config), f"computes only a part of a head of {q.shape[3]}")
+    refuse_unless(q.shape[2] <= 2 * TILE_SIZE, "is reported to hang with more than 64 heads")
+    refuse_unless(q.shape[2] % k.shape[1] == 0, "needs a whole number of query heads for each key head")
     return q.like()

@@ -12,11 +12,11 @@ from typing import Any
 from tico.program.calls.table import (
     KernelPath,
     declares,
-    require,
+    refuse_unless,
     require_dtype,
     require_tiles,
 )
-from tico.program.specs import FLOAT32, FLOATS, INT32, DataType, Memory, Spec, Symbol
+from tico.program.specs import FLOAT32, FLOATS, INT32, DataType, Memory, Spec, TtnnObject
 
 NUMBERS = (*FLOATS, INT32)
 INTEGERS = (INT32,)
@@ -52,26 +52,26 @@ def broadcast(*operands: Any) -> Spec:
     shape: list[int] = []
     for sizes in zip_longest(*(reversed(x.shape) for x in specs), fillvalue=1):
         size = max(sizes)
-        require(set(sizes) <= {1, size}, "cannot broadcast these shapes")
+        refuse_unless(set(sizes) <= {1, size}, "cannot broadcast these shapes")
         within_reach = len(shape) < _BROADCAST_RANK or len(set(sizes)) == 1
-        require(within_reach, f"broadcasts only in the last {_BROADCAST_RANK} dimensions")
+        refuse_unless(within_reach, f"broadcasts only in the last {_BROADCAST_RANK} dimensions")
         shape.insert(0, size)
     interleaved = all(x.memory.is_interleaved for x in specs)
     return specs[0].like(shape=shape, memory=specs[0].memory if interleaved else Memory.PICKED)
 
 
-def require_activation(activation: Symbol | None) -> None:
+def require_activation(activation: TtnnObject | None) -> None:
     if activation is not None:
         assert activation.args
         name = activation.args[0].name
-        require(name in ACTIVATIONS, f"cannot fuse {name}")
+        refuse_unless(name in ACTIVATIONS, f"cannot fuse {name}")
 
 
 def _require_scalars_fit(x: Spec, *operands: Any) -> None:
     for scalar in operands:
         if not x.dtype.is_float and isinstance(scalar, (int, float)):
-            require(isinstance(scalar, int), "needs an integer tensor cast before it meets a float")
-            require(-(2**31) <= scalar < 2**31, "takes no integer beyond 32 bits")
+            refuse_unless(isinstance(scalar, int), "needs an integer tensor cast before it meets a float")
+            refuse_unless(-(2**31) <= scalar < 2**31, "takes no integer beyond 32 bits")
 
 
 def _elementwise_path(*operands: Any, **options: Any) -> KernelPath:
@@ -92,7 +92,7 @@ def _declare_unary(name: str, dtypes: Sequence[DataType]) -> None:
     @declares(f"ttnn.{name}", elementwise=True, path=_elementwise_path, out="output_tensor")
     def unary(x: Spec, *parameters: float | None, **options: Any) -> Spec:
         require_dtype(dtypes, x)
-        require(name != "softplus" or x.dtype is FLOAT32, "gives 0 below -5 in any format but float32")
+        refuse_unless(name != "softplus" or x.dtype is FLOAT32, "gives 0 below -5 in any format but float32")
         _require_scalars_fit(x, *parameters, *options.values())
         return broadcast(x)
 
@@ -106,27 +106,27 @@ def _declare_binary(name: str, dtypes: Sequence[DataType]) -> None:
         b: Spec | float,
         *,
         dtype: DataType | None = None,
-        activations: Sequence[Symbol] = (),
+        activations: Sequence[TtnnObject] = (),
         rounding_mode: str | None = None,
     ) -> Spec:
-        require(isinstance(a, Spec), "needs a tensor as its first operand")
+        refuse_unless(isinstance(a, Spec), "needs a tensor as its first operand")
         require_dtype(dtypes, a, b)
         _require_scalars_fit(a, b)
         if isinstance(b, Spec):
-            require(a.dtype.is_float == b.dtype.is_float, "cannot mix integers and floats")
-            require(a.dtype is b.dtype or name not in _PLAIN_BINARY, "needs operands of one dtype")
-        require(dtype is None or name not in _PLAIN_BINARY, "takes no dtype")
+            refuse_unless(a.dtype.is_float == b.dtype.is_float, "cannot mix integers and floats")
+            refuse_unless(a.dtype is b.dtype or name not in _PLAIN_BINARY, "needs operands of one dtype")
+        refuse_unless(dtype is None or name not in _PLAIN_BINARY, "takes no dtype")
         for activation in activations:
-            require(name not in _PLAIN_BINARY, "fuses no activation")
-            require(a.dtype.is_float, "fuses activations only on floats")
+            refuse_unless(name not in _PLAIN_BINARY, "fuses no activation")
+            refuse_unless(a.dtype.is_float, "fuses activations only on floats")
             require_activation(activation)
         if name == "pow":
-            require(a.dtype is FLOAT32, "is wrong for zeros and where it overflows, in any format but float32")
-            require(isinstance(b, Spec) or b >= 0, "gives NaN for 0 to the power of a negative number")
+            refuse_unless(a.dtype is FLOAT32, "is wrong for zeros and where it overflows, in any format but float32")
+            refuse_unless(isinstance(b, Spec) or b >= 0, "gives NaN for 0 to the power of a negative number")
         if name == "divide":
-            require(a.dtype.is_float or rounding_mode, "needs a rounding_mode for integers")
+            refuse_unless(a.dtype.is_float or rounding_mode, "needs a rounding_mode for integers")
             is_coarse = rounding_mode and a.dtype not in (FLOAT32, INT32)
-            require(not is_coarse, "rounds the quotient to its format before it drops the fraction")
+            refuse_unless(not is_coarse, "rounds the quotient to its format before it drops the fraction")
         return broadcast(a, b).like(dtype=dtype or a.dtype)
 
 
@@ -141,7 +141,7 @@ for _dtypes, _names in BINARY.items():
 @declares("ttnn.atan2", elementwise=True, path=_elementwise_path)
 def atan2(y: Spec, x: Spec) -> Spec:
     require_dtype(FLOATS, y, x)
-    require((y.shape, y.dtype) == (x.shape, x.dtype), "needs operands of one shape and dtype")
+    refuse_unless((y.shape, y.dtype) == (x.shape, x.dtype), "needs operands of one shape and dtype")
     return broadcast(y, x)
 
 
@@ -149,10 +149,10 @@ def atan2(y: Spec, x: Spec) -> Spec:
 def where(condition: Spec, if_true: Spec | float, if_false: Spec | float) -> Spec:
     require_dtype(NUMBERS, condition, if_true, if_false)
     dtypes = {x.dtype for x in (condition, if_true, if_false) if isinstance(x, Spec)}
-    require(len(dtypes) == 1, "needs the condition and both values in one dtype")
+    refuse_unless(len(dtypes) == 1, "needs the condition and both values in one dtype")
     _require_scalars_fit(condition, if_true, if_false)
     has_tensor = isinstance(if_true, Spec) or isinstance(if_false, Spec)
-    require(has_tensor or condition.dtype.is_float, "makes floats of two integer scalars")
+    refuse_unless(has_tensor or condition.dtype.is_float, "makes floats of two integer scalars")
     return broadcast(condition, if_true, if_false)
 
 

@@ -8,7 +8,7 @@ from tico.program.calls.table import (
     axes_path,
     axis_of,
     declares,
-    require,
+    refuse_unless,
     require_dtype,
     require_interleaved,
     require_rows,
@@ -37,8 +37,8 @@ def _embedding_path(indices: Spec, table: Spec, *, layout: Layout = ROW_MAJOR) -
 @declares("ttnn.embedding", exact=True, picks_from=1, path=_embedding_path)
 def embedding(indices: Spec, table: Spec, *, layout: Layout = ROW_MAJOR) -> Spec:
     """Rows of `table`. ttnn does not check the indices: give their Upload `bounds`."""
-    require(indices.dtype is UINT32 and indices.rank in (1, 2), "needs uint32 indices of rank 1 or 2")
-    require(table.dtype is BFLOAT16 and table.rank == 2, "needs a bfloat16 table of rank 2")
+    refuse_unless(indices.dtype is UINT32 and indices.rank in (1, 2), "needs uint32 indices of rank 1 or 2")
+    refuse_unless(table.dtype is BFLOAT16 and table.rank == 2, "needs a bfloat16 table of rank 2")
     require_rows(table)
     require_rows(indices)
     return indices.like(shape=(*indices.shape, table.shape[1]), dtype=BFLOAT16, layout=layout)
@@ -46,9 +46,9 @@ def embedding(indices: Spec, table: Spec, *, layout: Layout = ROW_MAJOR) -> Spec
 
 def _require_index(x: Spec, dim: int, index: Spec) -> None:
     axis = axis_of(x, dim)
-    require(index.rank == x.rank, "needs an index of the tensor's rank")
+    refuse_unless(index.rank == x.rank, "needs an index of the tensor's rank")
     fits = resized(index.shape, axis, 0) == resized(x.shape, axis, 0)
-    require(fits, "needs an index that differs from the tensor only in `dim`")
+    refuse_unless(fits, "needs an index that differs from the tensor only in `dim`")
     require_interleaved(x, index)
 
 
@@ -60,10 +60,10 @@ def _gather_path(x: Spec, dim: int, index: Spec) -> KernelPath:
 def gather(x: Spec, dim: int, index: Spec) -> Spec:
     """As torch.gather."""
     _require_index(x, dim, index)
-    require(x.rank > 1, "needs rank 2 or more")
+    refuse_unless(x.rank > 1, "needs rank 2 or more")
     require_tiles(x, index)
     require_dtype(PLAIN_FORMATS, x)
-    require(index.dtype is UINT32, "needs a uint32 index")
+    refuse_unless(index.dtype is UINT32, "needs a uint32 index")
     return x.like(shape=index.shape)
 
 
@@ -73,7 +73,7 @@ def scatter_add(x: Spec, dim: int, index: Spec, source: Spec) -> Spec:
     _require_index(x, dim, index)
     require_dtype((BFLOAT16, FLOAT32, INT32), x)
     require_dtype((INT32, UINT32), index)
-    require(source.shape == index.shape, "needs a source of the index's shape")
-    require(source.dtype is x.dtype, "needs a source of the tensor's dtype")
-    require(x.dtype is BFLOAT16 or x.layout is not TILE, "takes 32-bit tensors only row-major")
+    refuse_unless(source.shape == index.shape, "needs a source of the index's shape")
+    refuse_unless(source.dtype is x.dtype, "needs a source of the tensor's dtype")
+    refuse_unless(x.dtype is BFLOAT16 or x.layout is not TILE, "takes 32-bit tensors only row-major")
     return x.like()

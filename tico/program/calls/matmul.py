@@ -9,12 +9,12 @@ from tico.program.calls.elementwise import require_activation
 from tico.program.calls.table import (
     KernelPath,
     declares,
-    require,
+    refuse_unless,
     require_dtype,
     require_tiles,
     tiles_of,
 )
-from tico.program.specs import DRAM, FLOATS, DataType, Memory, Spec, Symbol
+from tico.program.specs import DRAM, FLOATS, DataType, Memory, Spec, TtnnObject
 
 _NARROW = 8
 """ttnn spreads a product over a line of cores once one side of its result is this many times the other."""
@@ -50,21 +50,21 @@ def matmul(
     transpose_a: bool = False,
     transpose_b: bool = False,
     dtype: DataType | None = None,
-    activation: Symbol | None = None,
-    compute_kernel_config: Symbol | None = None,
-    core_grid: Symbol | None = None,
-    program_config: Symbol | None = None,
+    activation: TtnnObject | None = None,
+    compute_kernel_config: TtnnObject | None = None,
+    core_grid: TtnnObject | None = None,
+    program_config: TtnnObject | None = None,
 ) -> Spec:
     """`activation` is a `specs.unary`, and costs a launch of its own without `core_grid`."""
     require_tiles(a, b)
     require_dtype(FLOATS, a, b)
     require_activation(activation)
-    require(2 <= b.rank <= a.rank, "needs matrices, the second of no higher rank than the first")
+    refuse_unless(2 <= b.rank <= a.rank, "needs matrices, the second of no higher rank than the first")
     rows, inner = reversed(a.shape[-2:]) if transpose_a else a.shape[-2:]
     depth, columns = reversed(b.shape[-2:]) if transpose_b else b.shape[-2:]
-    require(inner == depth, f"cannot multiply {list(a.shape)} by {list(b.shape)}")
+    refuse_unless(inner == depth, f"cannot multiply {list(a.shape)} by {list(b.shape)}")
     batches_fit = math.prod(b.shape[:-2]) == 1 or a.shape[:-2] == b.shape[:-2]
-    require(batches_fit, "broadcasts only a second operand that is a single matrix")
+    refuse_unless(batches_fit, "broadcasts only a second operand that is a single matrix")
     memory = DRAM if a.memory.is_interleaved else Memory.PICKED
     return a.like(shape=(*a.shape[:-2], rows, columns), dtype=dtype or a.dtype, memory=memory)
 
@@ -77,5 +77,5 @@ def linear(a: Spec, b: Spec, *, bias: Spec | None = None, **options: Any) -> Spe
         require_tiles(bias)
         require_dtype(FLOATS, bias)
         is_row = bias.shape[-1:] == result.shape[-1:] and math.prod(bias.shape[:-1]) == 1
-        require(is_row and bias.rank <= result.rank, "needs a bias of one row")
+        refuse_unless(is_row and bias.rank <= result.rank, "needs a bias of one row")
     return result

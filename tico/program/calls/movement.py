@@ -11,7 +11,7 @@ from tico.program.calls.table import (
     axes_path,
     axis_of,
     declares,
-    require,
+    refuse_unless,
     require_dtype,
     require_interleaved,
     require_tiles,
@@ -29,7 +29,7 @@ from tico.program.specs import (
     Layout,
     Memory,
     Spec,
-    Symbol,
+    TtnnObject,
 )
 
 PLAIN_FORMATS = (BFLOAT16, FLOAT32, INT32, UINT32)
@@ -49,12 +49,12 @@ def to_layout(x: Spec, layout: Layout) -> Spec:
     return x.like(layout=layout, dtype=dtype)
 
 
-def _may_stay(x: Spec, memory: Memory | Symbol) -> bool:
+def _may_stay(x: Spec, memory: Memory | TtnnObject) -> bool:
     return x.memory in (memory, Memory.PICKED, Memory.SHARDED)
 
 
 @declares("ttnn.to_memory_config", view=_may_stay, exact=True, changes_layout=True)
-def to_memory_config(x: Spec, memory: Memory | Symbol) -> Spec:
+def to_memory_config(x: Spec, memory: Memory | TtnnObject) -> Spec:
     """Pass `memory` by position."""
     return x.like(memory=memory if isinstance(memory, Memory) else Memory.SHARDED)
 
@@ -68,7 +68,7 @@ def clone(x: Spec) -> Spec:
 @declares("ttnn.copy", writes=1, exact=True)
 def copy(source: Spec, target: Spec) -> Spec:
     same = (source.shape, source.dtype, source.layout) == (target.shape, target.dtype, target.layout)
-    require(same, "needs two tensors of one shape, dtype and layout")
+    refuse_unless(same, "needs two tensors of one shape, dtype and layout")
     return target.like()
 
 
@@ -77,7 +77,7 @@ def fill_implicit_tile_padding(x: Spec, value: float) -> Spec:
     """Use `Calls.with_fill`, which leaves the call out where it can."""
     require_tiles(x)
     require_interleaved(x)
-    require(x.dtype is not FLOAT32, "is reported to be wrong for float32")
+    refuse_unless(x.dtype is not FLOAT32, "is reported to be wrong for float32")
     require_dtype(PLAIN_FORMATS, x)
     return x.like(fill=value)
 
@@ -98,7 +98,7 @@ def _reshape_path(x: Spec, shape: Sequence[int]) -> KernelPath:
 @declares("ttnn.reshape", view=_keeps_pages, exact=True, path=_reshape_path)
 def reshape(x: Spec, shape: Sequence[int]) -> Spec:
     same_count = math.prod(shape) == math.prod(x.shape) and min(shape, default=0) >= 0
-    require(same_count, f"cannot turn {list(x.shape)} into {list(shape)}")
+    refuse_unless(same_count, f"cannot turn {list(x.shape)} into {list(shape)}")
     return x.like(shape=shape)
 
 
@@ -123,7 +123,7 @@ def _permute_path(x: Spec, dims: Sequence[int]) -> KernelPath:
 @declares("ttnn.permute", view=_moves_only_ones, exact=True, path=_permute_path)
 def permute(x: Spec, dims: Sequence[int]) -> Spec:
     axes = [axis_of(x, dim) for dim in dims]
-    require(sorted(axes) == list(range(x.rank)), "needs each dimension once")
+    refuse_unless(sorted(axes) == list(range(x.rank)), "needs each dimension once")
     return x.like(shape=[x.shape[axis] for axis in axes])
 
 
@@ -138,7 +138,7 @@ def concat(tensors: Sequence[Spec], dim: int) -> Spec:
     axis = axis_of(first, dim)
     require_interleaved(*tensors)
     kinds = {(resized(x.shape, axis, 0), x.dtype, x.layout) for x in tensors}
-    require(len(kinds) == 1, "needs one dtype, one layout, and shapes that differ only in `dim`")
+    refuse_unless(len(kinds) == 1, "needs one dtype, one layout, and shapes that differ only in `dim`")
     size = sum(x.shape[axis] for x in tensors)
     return first.like(shape=resized(first.shape, axis, size), memory=Memory.DRAM)
 
@@ -151,25 +151,27 @@ def _keeps_shape(infer: Any) -> Any:
 def slice_(x: Spec, starts: Sequence[int], ends: Sequence[int], steps: Sequence[int] | None = None) -> Spec:
     """Pass all by position, with 0 <= start < end <= size."""
     steps = steps or [1] * x.rank
-    require(x.rank and len(starts) == len(ends) == len(steps) == x.rank, "needs every dimension")
-    require(min(steps) > 0, "takes no negative step")
+    refuse_unless(x.rank and len(starts) == len(ends) == len(steps) == x.rank, "needs every dimension")
+    refuse_unless(min(steps) > 0, "takes no negative step")
     within = all(0 <= a < b <= size for a, b, size in zip(starts, ends, x.shape, strict=True))
-    require(within, "needs a range that is inside the tensor and not empty")
+    refuse_unless(within, "needs a range that is inside the tensor and not empty")
     require_interleaved(x)
     return x.like(shape=[len(range(*bounds)) for bounds in zip(starts, ends, steps, strict=True)])
 
 
 def pad(x: Spec, padding: Sequence[Sequence[int]], value: float) -> Spec:
     """`padding` has a pair (before, after) for each dimension."""
-    require(x.rank and len(padding) == x.rank, "needs a pair for each dimension")
-    require(min(map(min, padding)) >= 0, "takes no negative padding")
-    require(not any(map(any, padding[:-4])), "pads only the last 4 dimensions")
+    refuse_unless(x.rank and len(padding) == x.rank, "needs a pair for each dimension")
+    refuse_unless(min(map(min, padding)) >= 0, "takes no negative padding")
+    refuse_unless(not any(map(any, padding[:-4])), "pads only the last 4 dimensions")
     in_front = any(before for before, _ in padding)
-    require(x.layout is ROW_MAJOR or not in_front, "pads in front only in row-major layout")
+    refuse_unless(x.layout is ROW_MAJOR or not in_front, "pads in front only in row-major layout")
     require_dtype(PLAIN_FORMATS, x)
-    require(x.dtype.is_float or 0 <= value <= 2**24, "passes an integer value through a float and then as unsigned")
+    refuse_unless(
+        x.dtype.is_float or 0 <= value <= 2**24, "passes an integer value through a float and then as unsigned"
+    )
     is_packed = x.dtype is FLOAT32 and x.layout is ROW_MAJOR
-    require(value == 0 or not is_packed, "writes the value of a row-major float32 as two bfloat16 halves")
+    refuse_unless(value == 0 or not is_packed, "writes the value of a row-major float32 as two bfloat16 halves")
     require_interleaved(x)
     return x.like(shape=[size + sum(pair) for size, pair in zip(x.shape, padding, strict=True)])
 
@@ -179,16 +181,16 @@ def _stays_in_its_tiles(x: Spec, padding: Sequence[Sequence[int]], value: float)
 
 
 def repeat(x: Spec, repeats: Sequence[int]) -> Spec:
-    require(x.rank and len(repeats) == x.rank, "needs a count for each dimension")
-    require(min(repeats) > 0, "cannot make an empty tensor")
+    refuse_unless(x.rank and len(repeats) == x.rank, "needs a count for each dimension")
+    refuse_unless(min(repeats) > 0, "cannot make an empty tensor")
     require_interleaved(x)
     return x.like(shape=[size * count for size, count in zip(x.shape, repeats, strict=True)])
 
 
 def expand(x: Spec, shape: Sequence[int]) -> Spec:
-    require(x.rank and len(shape) == x.rank, "keeps the rank")
+    refuse_unless(x.rank and len(shape) == x.rank, "keeps the rank")
     grows = all(old in (1, new) and new > 0 for old, new in zip(x.shape, shape, strict=True))
-    require(grows, "grows only dimensions of size 1")
+    refuse_unless(grows, "grows only dimensions of size 1")
     require_interleaved(x)
     return x.like(shape=shape)
 

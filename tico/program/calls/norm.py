@@ -10,17 +10,19 @@ from tico.program.calls.table import (
     axes_path,
     axis_of,
     declares,
-    require,
+    refuse_unless,
     require_dtype,
     require_tiles,
     tiles_of,
 )
-from tico.program.specs import BFLOAT8_B, BFLOAT16, FLOAT32, TILE_SIZE, Spec, Symbol
+from tico.program.specs import BFLOAT8_B, BFLOAT16, FLOAT32, TILE_SIZE, Spec, TtnnObject
 
 
 def _require_narrow(*operands: Spec | None) -> None:
     """These kernels subtract on the matrix engine, so what float32 numbers near 100 differ by is lost."""
-    require(all(x.dtype is not FLOAT32 for x in filter(None, operands)), "keeps only 10 bits of a float32's mantissa")
+    refuse_unless(
+        all(x.dtype is not FLOAT32 for x in filter(None, operands)), "keeps only 10 bits of a float32's mantissa"
+    )
     require_dtype((BFLOAT16, BFLOAT8_B), *operands)
 
 
@@ -39,18 +41,18 @@ def norm(
     weight: Spec | None = None,
     bias: Spec | None = None,
     residual_input_tensor: Spec | None = None,
-    compute_kernel_config: Symbol | None = None,
+    compute_kernel_config: TtnnObject | None = None,
 ) -> Spec:
     """Normalises `x + residual_input_tensor` over the last dimension."""
     require_tiles(x, weight, bias, residual_input_tensor)
     _require_narrow(x, residual_input_tensor)
     require_dtype((BFLOAT16, FLOAT32), weight, bias)
-    require(x.rank, "needs a dimension to normalise")
+    refuse_unless(x.rank, "needs a dimension to normalise")
     for row in filter(None, (weight, bias)):
         is_row = row.shape[-1:] == x.shape[-1:] and math.prod(row.shape[:-1]) == 1
-        require(is_row, "needs a weight and a bias of one row")
+        refuse_unless(is_row, "needs a weight and a bias of one row")
     if residual_input_tensor is not None:
-        require(residual_input_tensor.shape == x.shape, "needs a residual of the input's shape")
+        refuse_unless(residual_input_tensor.shape == x.shape, "needs a residual of the input's shape")
     return x.like()
 
 
@@ -64,10 +66,10 @@ def softmax(
     dim: int = -1,
     *,
     numeric_stable: bool = True,
-    compute_kernel_config: Symbol | None = None,
+    compute_kernel_config: TtnnObject | None = None,
 ) -> Spec:
     require_tiles(x)
     _require_narrow(x)
-    require(numeric_stable, "overflows without numeric_stable")
+    refuse_unless(numeric_stable, "overflows without numeric_stable")
     axis_of(x, dim)
     return x.like()

@@ -10,7 +10,7 @@ from tico.program.calls.table import (
     axes_path,
     axis_of,
     declares,
-    require,
+    refuse_unless,
     require_dtype,
     require_interleaved,
     require_rows,
@@ -25,7 +25,7 @@ from tico.program.specs import (
     UINT32,
     DataType,
     Spec,
-    Symbol,
+    TtnnObject,
     round_up,
 )
 
@@ -34,7 +34,7 @@ Dims = int | Sequence[int]
 
 def _reduced_shape(x: Spec, dim: Dims, keepdim: bool) -> list[int]:
     axes = {axis_of(x, each) for each in ([dim] if isinstance(dim, int) else dim)}
-    require(axes, "needs a dimension to reduce")
+    refuse_unless(axes, "needs a dimension to reduce")
     kept = [axis for axis in range(x.rank) if keepdim or axis not in axes]
     return [1 if axis in axes else x.shape[axis] for axis in kept]
 
@@ -61,12 +61,12 @@ _REDUCTION = {"view": _has_nothing_to_reduce, "spoils_fill": True, "path": _redu
 @declares("ttnn.sum", **_REDUCTION)
 @declares("ttnn.max", **_REDUCTION)
 @declares("ttnn.min", **_REDUCTION)
-def reduce(x: Spec, dim: Dims, keepdim: bool = False, *, compute_kernel_config: Symbol | None = None) -> Spec:
+def reduce(x: Spec, dim: Dims, keepdim: bool = False, *, compute_kernel_config: TtnnObject | None = None) -> Spec:
     return _reduced(x, dim, keepdim, (BFLOAT16, FLOAT32, INT32))
 
 
 @declares("ttnn.mean", **_REDUCTION)
-def mean(x: Spec, dim: Dims, keepdim: bool = False, *, compute_kernel_config: Symbol | None = None) -> Spec:
+def mean(x: Spec, dim: Dims, keepdim: bool = False, *, compute_kernel_config: TtnnObject | None = None) -> Spec:
     return _reduced(x, dim, keepdim, (BFLOAT16, FLOAT32))
 
 
@@ -76,7 +76,7 @@ def argmax(x: Spec, dim: int, keepdim: bool = False) -> Spec:
     require_rows(x)
     require_dtype((BFLOAT16, FLOAT32, INT32), x)
     require_interleaved(x)
-    require(axis_of(x, dim) == x.rank - 1, "reduces only the last dimension")
+    refuse_unless(axis_of(x, dim) == x.rank - 1, "reduces only the last dimension")
     return x.like(shape=_reduced_shape(x, dim, keepdim), dtype=UINT32)
 
 
@@ -85,7 +85,7 @@ def cumsum(x: Spec, dim: int) -> Spec:
     require_tiles(x)
     require_dtype((BFLOAT16, FLOAT32, INT32), x)
     require_interleaved(x)
-    require(x.rank <= 5, "takes rank 5 at most")
+    refuse_unless(x.rank <= 5, "takes rank 5 at most")
     axis_of(x, dim)
     return x.like()
 
@@ -101,6 +101,6 @@ def sort(x: Spec, dim: int = -1, descending: bool = False, stable: bool = False)
     require_dtype((BFLOAT16, FLOAT32), x)
     require_interleaved(x)
     size = x.shape[axis_of(x, dim)]
-    require(size > 1, "needs at least two elements to sort")
+    refuse_unless(size > 1, "needs at least two elements to sort")
     is_short = x.dtype is BFLOAT16 and round_up(size) < 2**16
     return x.like(), x.like(dtype=UINT16 if is_short else UINT32)

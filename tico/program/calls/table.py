@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from tico.program.specs import ROW_MAJOR, TILE, TILE_SIZE, DataType, Memory, Spec, Symbol, round_up
+from tico.program.specs import ROW_MAJOR, TILE, TILE_SIZE, DataType, Memory, Spec, TtnnObject, round_up
 from tico.program.steps import Call, DeviceTensor, map_tensors
+from tico.support.arguments import as_tuple
 
 Infer = Callable[..., "Spec | tuple[Spec, ...]"]
 InferT = TypeVar("InferT", bound=Infer)
@@ -25,7 +26,7 @@ class Refused(Exception):
     """The call that was tried, if it came to one. It has no results."""
 
 
-def require(condition: object, reason: str) -> None:
+def refuse_unless(condition: object, reason: str) -> None:
     if not condition:
         raise Refused(reason)
 
@@ -60,7 +61,7 @@ class Function:
         """The specs of a call's results, given its arguments with a Spec for each tensor."""
         try:
             inferred = self.infer(*args, **self.own_arguments(kwargs))
-            specs = inferred if isinstance(inferred, tuple) else (inferred,)
+            specs = as_tuple(inferred)
             return tuple(self._placed(spec, kwargs) for spec in specs)
         except Refused as refusal:
             raise Refused(f"{self.name} {refusal}") from None
@@ -73,11 +74,11 @@ class Function:
 
     def _placed(self, spec: Spec, kwargs: dict[str, Any]) -> Spec:
         tiled = spec.layout is TILE
-        require(tiled or not spec.dtype.is_block_float, "keeps block floats only in tiles")
+        refuse_unless(tiled or not spec.dtype.is_block_float, "keeps block floats only in tiles")
         target = kwargs.get(self.out or "")
         if target is not None:
             fits = replace(target, memory=spec.memory) == spec
-            require(fits, f"cannot write {spec} into {target}")
+            refuse_unless(fits, f"cannot write {spec} into {target}")
             return replace(spec, memory=target.memory)
         memory = kwargs.get("memory_config")
         if memory is None:
@@ -93,7 +94,7 @@ def declares(name: str, **traits: Any) -> Callable[[InferT], InferT]:
 
     The decorated function has ttnn's signature, or the part that we use, with a Spec for each
     tensor. It returns the result's Spec (a tuple for several), whose `fill` says what the tile
-    padding holds. It calls `require` for what ttnn refuses, with a reason that reads on from the
+    padding holds. It calls `refuse_unless` for what ttnn refuses, with a reason that reads on from the
     function's name. It never sees `memory_config` or the `out` keyword, which are handled for it.
 
     Traits:
@@ -148,11 +149,11 @@ def shared_operand(call: Call) -> DeviceTensor | None:
 
 def require_tiles(*operands: Any) -> None:
     specs = [x for x in operands if isinstance(x, Spec)]
-    require(all(x.layout is TILE for x in specs), "needs tile layout")
+    refuse_unless(all(x.layout is TILE for x in specs), "needs tile layout")
 
 
 def require_rows(x: Spec) -> None:
-    require(x.layout is ROW_MAJOR, "needs row-major layout")
+    refuse_unless(x.layout is ROW_MAJOR, "needs row-major layout")
 
 
 def require_dtype(allowed: Sequence[DataType], *operands: Any) -> None:
@@ -162,17 +163,17 @@ def require_dtype(allowed: Sequence[DataType], *operands: Any) -> None:
 
 
 def require_interleaved(*operands: Spec) -> None:
-    require(all(x.memory.is_interleaved for x in operands), "needs a tensor that is not sharded")
+    refuse_unless(all(x.memory.is_interleaved for x in operands), "needs a tensor that is not sharded")
 
 
-def destination_tiles(compute_config: Symbol | None) -> int:
+def destination_tiles(compute_config: TtnnObject | None) -> int:
     """How many tiles a kernel's destination register holds. Float32 accumulation halves it."""
     is_wide = compute_config and compute_config.option("fp32_dest_acc_en")
     return FLOAT32_DESTINATION_TILES if is_wide else 2 * FLOAT32_DESTINATION_TILES
 
 
 def axis_of(x: Spec, dim: int) -> int:
-    require(-x.rank <= dim < x.rank, f"has no dimension {dim} in a tensor of rank {x.rank}")
+    refuse_unless(-x.rank <= dim < x.rank, f"has no dimension {dim} in a tensor of rank {x.rank}")
     return dim % x.rank
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from tico.program.calls import FUNCTIONS
 from tico.program.calls.table import specs_of
-from tico.program.specs import DRAM, TILE, Constant, DataType, Layout, Memory, Spec, Symbol
+from tico.program.specs import DRAM, TILE, Constant, DataType, Layout, Memory, Spec, TtnnObject
 from tico.program.steps import Call
 
 _WORDS: dict[Any, str] = {
@@ -51,19 +51,19 @@ def _word(item: Any) -> str:
             return " ".join(_word(part) for part in (item.dtype, item.layout, item.memory) if part not in (TILE, DRAM))
         case Constant():
             return _WORDS.get(item, item.name.lower())
-        case Symbol():
+        case TtnnObject():
             return _config(item)
         case list() | tuple():
             return " ".join(dict.fromkeys(filter(None, map(_word, item))))
     return item if isinstance(item, str) else ""
 
 
-def _config(symbol: Symbol) -> str:
+def _config(config: TtnnObject) -> str:
     """A config's own numbers are its blocking, so they stay."""
-    if symbol.args is None:
-        return symbol.name
-    if fidelity := symbol.option("math_fidelity"):
-        return " ".join([fidelity.name, *(word for flag, word in _COMPUTE_FLAGS.items() if symbol.option(flag))])
-    options = (_keyword(key, x, str(x) if type(x) is int else _word(x)) for key, x in sorted(symbol.kwargs))
-    words = [word for word in (*map(_word, symbol.args), *options) if word]
+    if config.args is None:
+        return config.name
+    if fidelity := config.option("math_fidelity"):
+        return " ".join([fidelity.name, *(word for flag, word in _COMPUTE_FLAGS.items() if config.option(flag))])
+    options = (_keyword(key, x, str(x) if type(x) is int else _word(x)) for key, x in sorted(config.kwargs))
+    words = [word for word in (*map(_word, config.args), *options) if word]
     return words[0] if len(words) == 1 else f"[{' '.join(words)}]"

@@ -22,7 +22,7 @@ from tico.devices.ttnn.chips import ttnn_versions
 from tico.devices.ttnn.device import Device, Handle, WeightUploader, reason_of, warn
 from tico.errors import DeviceError
 from tico.program.per_chip import Shards
-from tico.program.specs import DRAM, L1, Constant, DataType, Layout, Memory, Spec, Symbol
+from tico.program.specs import DRAM, L1, Constant, DataType, Layout, Memory, Spec, TtnnObject
 from tico.program.steps import Call, Program, Weight
 
 # Convolutions and pools keep their index tables in this part of each core's L1.
@@ -176,12 +176,12 @@ class TtnnDevice(Device):
         self.ttnn.close_device(handle)
 
     def resolve(self, argument: Any) -> Any:
-        """The real object for a constant or a Symbol, inside lists too."""
+        """The real object for a constant or a TtnnObject, inside lists too."""
         if isinstance(argument, (list, tuple)):
             return type(argument)(map(self.resolve, argument))
         if isinstance(argument, Constant):
             return self._named(argument.value)
-        if not isinstance(argument, Symbol):
+        if not isinstance(argument, TtnnObject):
             return argument
         named = self._named(argument.path)
         if argument.args is None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from tico.errors import DeviceError
 from tico.program.listing import format_source
-from tico.program.specs import ROW_MAJOR, TILE, TILE_SIZE, Symbol
+from tico.program.specs import ROW_MAJOR, TILE, TILE_SIZE, TtnnObject
 from tico.program.steps import Call, DeviceTensor, Program, Step
 
 CURRENT = "0.81.1"
@@ -27,7 +27,9 @@ _UNFUSED = {"GELU_TANH": "gelu", "HARDTANH": "clamp"}
 
 def _pruned(kwargs: Any, keywords: tuple[str, ...]) -> dict[str, Any]:
     return {
-        key: replace(item, kwargs=tuple(_pruned(item.kwargs, keywords).items())) if isinstance(item, Symbol) else item
+        key: replace(item, kwargs=tuple(_pruned(item.kwargs, keywords).items()))
+        if isinstance(item, TtnnObject)
+        else item
         for key, item in dict(kwargs).items()
         if key not in keywords and item is not None
     }
@@ -49,7 +51,7 @@ def _then(calls: list[Call], function: str, *args: Any) -> list[Call]:
 
 
 def _activation_apart(call: Call) -> list[Call]:
-    config = call.kwargs.get("conv_config", Symbol(""))
+    config = call.kwargs.get("conv_config", TtnnObject(""))
     fused = [call.kwargs.get("activation"), config.option("activation"), *call.kwargs.get("activations", ())]
     calls = _without("activation", "activations")(call)
     for kind, *parameters in (activation.args for activation in fused if activation):

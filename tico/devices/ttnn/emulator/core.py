@@ -19,6 +19,7 @@ from tico.program.calls.table import specs_of
 from tico.program.specs import INT32, TILE, Spec
 from tico.program.steps import Call, DeviceTensor
 from tico.program.target import target_of
+from tico.support.arguments import as_tuple
 
 
 @dataclass(eq=False)
@@ -210,7 +211,7 @@ class _BoundCall:
         if self._function.spoils_fill:
             for operand in operands.values():
                 operand.spoil_padding()
-        parts = computed if isinstance(computed, tuple) else (computed,)
+        parts = as_tuple(computed)
         for data, spec, result in zip(parts, self._specs, results, strict=True):
             if data.shape != spec.shape:
                 raise Fault(f"the emulation gives the shape {list(data.shape)}, but {spec} is declared")

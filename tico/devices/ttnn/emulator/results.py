@@ -11,6 +11,7 @@ from tico.devices.ttnn.emulator.kernels import kernel_of
 from tico.devices.ttnn.emulator.table import EMULATIONS
 from tico.program.calls import FUNCTIONS
 from tico.program.steps import Call, DeviceTensor, map_tensors
+from tico.support.arguments import as_tuple
 
 Numbers = Mapping[DeviceTensor, Tensor]
 
@@ -40,4 +41,4 @@ def _applied(
 ) -> list[Tensor]:
     args, kwargs = map_tensors((call.args, FUNCTIONS[call.function].own_arguments(call.kwargs)), operand)
     found = function(*args, **kwargs)
-    return [part.clone() for part in (found if isinstance(found, tuple) else (found,))]
+    return [part.clone() for part in as_tuple(found)]

@@ -10,7 +10,7 @@ from tico.lowering.rules.axes import around
 from tico.lowering.rules.integers import as_indices, require_int32
 from tico.lowering.select.lowerer import Lowerer, Sizes
 from tico.lowering.select.registry import composes, lowers
-from tico.program.calls import require
+from tico.program.calls import refuse_unless
 from tico.program.specs import BFLOAT16, LARGEST_BFLOAT16, ROW_MAJOR, TILE
 from tico.program.steps import DeviceTensor
 
@@ -19,7 +19,7 @@ _SHORT_TABLE = 256  # ttnn.gather reads every row, which up to here costs less t
 
 
 def _in_every_row(tt: Lowerer, indices: Value, size: int, rows: int) -> DeviceTensor:
-    require(rows == 1 or indices.numel <= _WIDEST_TABLE, "a row of so many indices does not fit in L1")
+    refuse_unless(rows == 1 or indices.numel <= _WIDEST_TABLE, "a row of so many indices does not fit in L1")
     tensor = as_indices(tt, indices, size, ROW_MAJOR, (1, int(indices.numel)))
     return tensor if rows == 1 else tt.expand(tensor, [rows, indices.numel])
 
@@ -27,13 +27,13 @@ def _in_every_row(tt: Lowerer, indices: Value, size: int, rows: int) -> DeviceTe
 @lowers(ops.GATHER, layout=ROW_MAJOR)
 def embedding(tt: Lowerer, x: Value, indices: Value, *, axis: int, batch_dims: int) -> DeviceTensor | Value:
     require_int32(x)
-    require(not batch_dims, "ttnn.embedding takes one table for the whole batch")
-    require(tt.format(x) is BFLOAT16, "ttnn.embedding takes only bfloat16")
+    refuse_unless(not batch_dims, "ttnn.embedding takes one table for the whole batch")
+    refuse_unless(tt.format(x) is BFLOAT16, "ttnn.embedding takes only bfloat16")
     g, (outer, size, inner) = tt.g, around(x, axis)
-    require(outer * inner <= _WIDEST_TABLE, "a row of the table does not fit in L1")
+    refuse_unless(outer * inner <= _WIDEST_TABLE, "a row of the table does not fit in L1")
     if outer > 1:
         return _on_first_axis(g, x, indices, axis)
-    return tt.embedding(_as_rows(tt, indices, size), tt.rows(x, shape=(size, inner)), layout=tt.wish)
+    return tt.embedding(_as_rows(tt, indices, size), tt.rows(x, shape=(size, inner)), layout=tt.preferred_layout)
 
 
 def _as_rows(tt: Lowerer, indices: Value, size: int) -> DeviceTensor:
@@ -60,9 +60,11 @@ def _swap(inner: int) -> tuple[int, ...]:
 def embedding_in_parts(tt: Lowerer, x: Value, indices: Value, *, axis: int, batch_dims: int) -> DeviceTensor | Value:
     """A constant table of 32-bit numbers is a sum of bfloat16 tables, of which only the rows asked for are read."""
     g, (outer, size, inner) = tt.g, around(x, axis)
-    require(x.data is not None and size > _SHORT_TABLE, "ttnn.gather reads such a table as quickly")
-    require(tt.result not in tt.formats.tested, "a bfloat16 table would lose NaN")
-    require(not batch_dims and outer * inner <= _WIDEST_TABLE, "ttnn.embedding takes one table whose rows fit in L1")
+    refuse_unless(x.data is not None and size > _SHORT_TABLE, "ttnn.gather reads such a table as quickly")
+    refuse_unless(tt.result not in tt.formats.tested, "a bfloat16 table would lose NaN")
+    refuse_unless(
+        not batch_dims and outer * inner <= _WIDEST_TABLE, "ttnn.embedding takes one table whose rows fit in L1"
+    )
     require_int32(x)
     if outer > 1:
         return _on_first_axis(g, x, indices, axis)
@@ -100,7 +102,7 @@ def _bytes(g: Builder, x: Value) -> list[Value]:
 def gather_in_rows(tt: Lowerer, x: Value, indices: Value, *, axis: int, batch_dims: int) -> DeviceTensor | Value:
     """ttnn.gather copies 32-bit numbers too, but works on the last axis and needs an index for each element."""
     require_int32(x)
-    require(not batch_dims, "each batch has its own indices")
+    refuse_unless(not batch_dims, "each batch has its own indices")
     g, (outer, size, inner) = tt.g, around(x, axis)
     if inner > 1:
         rows = g.transpose(g.reshape(x, (outer, size, inner)), (0, 2, 1))
@@ -110,7 +112,7 @@ def gather_in_rows(tt: Lowerer, x: Value, indices: Value, *, axis: int, batch_di
 
 @composes(ops.GATHER)
 def gather_in_batches(g: Builder, x: Value, indices: Value, *, axis: int, batch_dims: int) -> Value:
-    require(batch_dims, "there are no batches")
+    refuse_unless(batch_dims, "there are no batches")
     batch, (outer, size, inner) = math.prod(x.static_shape[:batch_dims]), around(x, axis)
     if outer == batch and inner > 1:  # whole rows, so one table serves
         firsts = g.unsqueeze(g.mul(g.iota(batch, indices.dtype), size), 1)
@@ -156,7 +158,7 @@ def gather_nd(g: Builder, x: Value, indices: Value) -> Value:
 def scatter_nd(tt: Lowerer, indices: Value, updates: Value, *, shape: Sizes) -> DeviceTensor:
     """ttnn.scatter_add works on the last axis, and needs an index for each element."""
     require_int32(updates)
-    require(updates.dtype.is_float or updates.dtype.itemsize >= 4, "ttnn.scatter_add takes no narrow integers")
+    refuse_unless(updates.dtype.is_float or updates.dtype.itemsize >= 4, "ttnn.scatter_add takes no narrow integers")
     g, sizes = tt.g, shape[: indices.static_shape[-1]]
     size, inner = math.prod(sizes), math.prod(shape[len(sizes) :])
     index = _in_every_row(tt, _flat_places(g, indices, sizes), size, inner)

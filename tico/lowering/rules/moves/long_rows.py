@@ -8,14 +8,14 @@ from tico.ir import Value, ops
 from tico.lowering.rules.moves.movement import has_long_rows
 from tico.lowering.select.lowerer import Lowerer, Sizes
 from tico.lowering.select.registry import lowers
-from tico.program.calls import require
+from tico.program.calls import refuse_unless
 
 _LONGEST_PIECE = 1024
 
 
 def _piece(tt: Lowerer, *lengths: int) -> int:
     """The longest piece that the node's rows, and `lengths`, are whole numbers of."""
-    require(has_long_rows(tt), "the rows are short already")
+    refuse_unless(has_long_rows(tt), "the rows are short already")
     common = math.gcd(*lengths)
     return next(size for size in range(_LONGEST_PIECE, 0, -1) if common % size == 0)
 

@@ -11,9 +11,9 @@ from tico.lowering.rules.axes import MOST_AXES, merged, runs
 from tico.lowering.rules.integers import narrowed, require_int32
 from tico.lowering.select.lowerer import Lowerer
 from tico.lowering.select.registry import composes, lowers
-from tico.program.calls import require
+from tico.program.calls import refuse_unless
 from tico.program.calls.elementwise import UNARY_NAMES
-from tico.program.specs import BFLOAT16, FLOAT32, LARGEST_BFLOAT16, TILE, Spec, Symbol, unary
+from tico.program.specs import BFLOAT16, FLOAT32, LARGEST_BFLOAT16, TILE, Spec, TtnnObject, unary
 from tico.program.steps import DeviceTensor
 
 _WITH_OWN_RULES = (ops.SIN, ops.COS, ops.SOFTPLUS)
@@ -72,7 +72,7 @@ def softplus(tt: Lowerer, x: Value) -> DeviceTensor:
 
 @lowers(ops.GELU, layout=TILE, sharded=True)
 def gelu(tt: Lowerer, x: Value, *, approximate: bool) -> DeviceTensor:
-    return tt.gelu(*tt.alike(x), variant=Symbol(f"ttnn.GeluVariant.{'Tanh' if approximate else 'Accurate'}"))
+    return tt.gelu(*tt.alike(x), variant=TtnnObject(f"ttnn.GeluVariant.{'Tanh' if approximate else 'Accurate'}"))
 
 
 @lowers(ops.LEAKY_RELU, layout=TILE, sharded=True)
@@ -138,7 +138,7 @@ def cast(tt: Lowerer, x: Value, *, dtype: DType) -> DeviceTensor:
 def in_fewer_axes(tt: Lowerer, *operands: Value, **attrs: Any) -> Value:
     """ttnn broadcasts in the last four axes. Merge those that broadcast alike, and expand what is still beyond."""
     g, full = tt.g, tt.result.static_shape
-    require(len(full) > MOST_AXES, "there are few axes already")
+    refuse_unless(len(full) > MOST_AXES, "there are few axes already")
     shapes = [(1,) * (len(full) - x.rank) + x.static_shape for x in operands]
     groups = runs(full, [tuple(size == 1 for size in sizes) for sizes in zip(*shapes)])
     outer = merged(full, groups[: 1 - MOST_AXES])

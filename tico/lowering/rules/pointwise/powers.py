@@ -9,7 +9,7 @@ from tico.ir.ops.declare import fused
 from tico.lowering.rules.pointwise.elementwise import in_fewer_axes
 from tico.lowering.select.lowerer import Lowerer
 from tico.lowering.select.registry import composes, lowers
-from tico.program.calls import require
+from tico.program.calls import refuse_unless
 from tico.program.specs import TILE
 from tico.program.steps import DeviceTensor
 
@@ -27,7 +27,7 @@ def whole_power(tt: Lowerer, base: Value, exponent: Value) -> Value:
     """By squaring."""
     g, count = tt.g, exponent.scalar
     is_whole = count is not None and (count >= 0 if base.dtype.is_integer else abs(count) in range(_MOST_FACTORS + 1))
-    require(is_whole, "the exponent is no fixed whole number")
+    refuse_unless(is_whole, "the exponent is no fixed whole number")
     if count == 0:
         return g.full(base.shape, 1, base.dtype)
     result = base
@@ -40,7 +40,7 @@ def whole_power(tt: Lowerer, base: Value, exponent: Value) -> Value:
 @composes(ops.POW)
 def integer_power_by_bits(g: Builder, base: Value, exponent: Value) -> Value:
     """One step for each bit that the exponent may have."""
-    require(base.dtype.is_integer, "it takes integers")
+    refuse_unless(base.dtype.is_integer, "it takes integers")
     is_negative, parity = g.less(exponent, 0), g.binary(ops.FLOOR_MOD, exponent, 2)
     left, bits = g.select(is_negative, parity, exponent), 8 * base.dtype.itemsize
     if base.dtype is DType.INT64:  # from 32 on, only the powers of -1, 0 and 1 fit the device
@@ -57,7 +57,7 @@ def integer_power_by_bits(g: Builder, base: Value, exponent: Value) -> Value:
 @lowers(ops.POW)
 def float_power(tt: Lowerer, base: Value, exponent: Value) -> Value:
     """The power of the base's size, and then the special cases that constant operands do not rule out."""
-    require(base.dtype.is_float, "it takes floats")
+    refuse_unless(base.dtype.is_float, "it takes floats")
     g = tt.g
     size, one = g.op(ops.ABS, base), g.constant(1, base.dtype)
 

@@ -15,10 +15,10 @@ from tico.lowering.rules.spatial.windows import Padding, image_for, pad_image, p
 from tico.lowering.select import l1
 from tico.lowering.select.lowerer import Lowerer, Sizes
 from tico.lowering.select.registry import composes, lowers
-from tico.program.calls import require
+from tico.program.calls import refuse_unless
 from tico.program.calls.conv import widest_kernel
 from tico.program.sharding import BLOCK, HEIGHT
-from tico.program.specs import DEVICE, ROW_MAJOR, TILE_SIZE, Memory, Spec, Symbol, unary
+from tico.program.specs import DEVICE, ROW_MAJOR, TILE_SIZE, Memory, Spec, TtnnObject, unary
 from tico.program.steps import DeviceTensor
 
 DEPTHWISE = (ops.DEPTHWISE_CONV_2D, ACTIVATED[ops.DEPTHWISE_CONV_2D])
@@ -39,7 +39,7 @@ def _kernel(weight: Value) -> tuple[int, ...]:
 def conv2d(
     tt: Lowerer, x: Value, weight: Value, bias: Value, *, activation: str, **geometry: Any
 ) -> DeviceTensor | Value:
-    require(weight.data is not None and bias.data is not None, "ttnn.conv2d prepares its weights on the host")
+    refuse_unless(weight.data is not None and bias.data is not None, "ttnn.conv2d prepares its weights on the host")
     window = window_of(tt, x, _kernel(weight), **geometry)
     filters = _filters(tt, weight)
     groups = x.static_shape[3] // filters.static_shape[3]
@@ -51,13 +51,15 @@ def conv2d(
         return _as_one_line(tt, x, weight, bias)
     # ttnn makes room in its index tables for 15 lines of the result in every 32 pixels.
     is_narrow = window.result[2] <= 2 and window.result[0] * window.result[1] > 15
-    require(window.is_pointwise or not is_narrow, "ttnn.conv2d fails on a result that is 1 or 2 pixels wide")
-    require(plan or _fits_in_slices(window), "the convolution's weights do not fit in L1")
+    refuse_unless(window.is_pointwise or not is_narrow, "ttnn.conv2d fails on a result that is 1 or 2 pixels wide")
+    refuse_unless(plan or _fits_in_slices(window), "the convolution's weights do not fit in L1")
     dense = math.prod(window.kernel) * window.image[3] * window.result[3]
-    require(groups == 1 or dense <= _MOST_DENSE_WEIGHTS, "ttnn.conv2d would fill the groups up with too many zeros")
+    refuse_unless(
+        groups == 1 or dense <= _MOST_DENSE_WEIGHTS, "ttnn.conv2d would fill the groups up with too many zeros"
+    )
     need, options = plan or (None, {})
     dtype = tt.format(x)
-    config = Symbol("ttnn.Conv2dConfig")(
+    config = TtnnObject("ttnn.Conv2dConfig")(
         # The parameter turns off the approximation, which only here is the default.
         activation=unary("GELU", 0.0) if activation == "GELU" else fused_activation(activation),
         # Otherwise each distinct convolution keeps some of the small L1 region, until that runs out.
@@ -93,7 +95,7 @@ def conv2d(
         conv_config=config,
         compute_config=tt.formats.compute,
         # Without one, ttnn slices an image in DRAM as finely as it must.
-        slice_config=plan and Symbol("ttnn.Conv2dL1FullSliceConfig"),
+        slice_config=plan and TtnnObject("ttnn.Conv2dL1FullSliceConfig"),
     )
 
 
@@ -124,7 +126,7 @@ def _plan_in_l1(window: l1.Window) -> tuple[int, dict[str, Any]] | None:
     for block_rows in (rows, *lower):
         buffers = window.buffer_bytes(scheme, block_rows)
         if window.fits(scheme, buffers):
-            options = {"shard_layout": Symbol(f"ttnn.TensorMemoryLayout.{scheme}"), "reshard_if_not_optimal": True}
+            options = {"shard_layout": TtnnObject(f"ttnn.TensorMemoryLayout.{scheme}"), "reshard_if_not_optimal": True}
             if block_rows < rows:
                 options["act_block_h_override"] = block_rows  # type: ignore[assignment]
             return window.tensor_bytes(scheme) + buffers, options

@@ -12,7 +12,7 @@ from tico.lowering.rules.spatial.windows import Padding, image_for, pad_image, w
 from tico.lowering.select import l1
 from tico.lowering.select.lowerer import Lowerer, Sizes
 from tico.lowering.select.registry import lowers
-from tico.program.calls import require
+from tico.program.calls import refuse_unless
 from tico.program.calls.conv import averages_fit, window_counts
 from tico.program.sharding import BLOCK, HEIGHT
 from tico.program.specs import BFLOAT16, ROW_MAJOR, TILE
@@ -86,13 +86,15 @@ def _counted_padding(x: Value, window: l1.Window) -> tuple[Value, Padding] | Non
 
 
 def _pool(tt: Lowerer, function: str, x: Value, window: l1.Window, *args: Any, **options: Any) -> DeviceTensor:
-    require(tt.format(x) is BFLOAT16, "ttnn's pools have no float32")
+    refuse_unless(tt.format(x) is BFLOAT16, "ttnn's pools have no float32")
     padding = [before for before, _ in window.padding]
     # More padding after than before is how ceil_mode arrives.
     geometry = window.image[1:3], window.kernel, window.stride, padding, window.dilation
     ceil_mode = any(after > before for before, after in window.padding)
     is_same = all(after >= before for before, after in window.padding)
-    require(is_same and window_counts(*geometry, ceil_mode) == list(window.result[1:3]), "ttnn's pools pad evenly")
+    refuse_unless(
+        is_same and window_counts(*geometry, ceil_mode) == list(window.result[1:3]), "ttnn's pools pad evenly"
+    )
     schemes = (HEIGHT, BLOCK)
     fits = all(window.fits(scheme, _POOL_BUFFERS) for scheme in schemes)
     need = max(map(window.tensor_bytes, schemes)) + _POOL_BUFFERS if fits else None

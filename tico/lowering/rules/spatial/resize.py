@@ -11,7 +11,7 @@ from tico.ir import Builder, Value, ops
 from tico.lowering.rules.spatial.windows import pick_pixels
 from tico.lowering.select.lowerer import Lowerer, Sizes
 from tico.lowering.select.registry import composes, lowers
-from tico.program.calls import require
+from tico.program.calls import refuse_unless
 from tico.program.specs import ROW_MAJOR
 from tico.program.steps import DeviceTensor
 
@@ -24,7 +24,7 @@ def _nearest(x: Value, size: Sizes, align_corners: bool, half_pixel_centers: boo
 def upsample(tt: Lowerer, x: Value, *, size: Sizes, **mode: bool) -> DeviceTensor:
     scales = [max(new // old, 1) for old, new in zip(x.static_shape[1:3], size)]
     repeated = [[i // scale for i in range(old * scale)] for old, scale in zip(x.static_shape[1:3], scales)]
-    require(_nearest(x, size, **mode) == repeated, "ttnn.upsample picks other pixels at this scale")
+    refuse_unless(_nearest(x, size, **mode) == repeated, "ttnn.upsample picks other pixels at this scale")
     return tt.upsample(x, scales)
 
 

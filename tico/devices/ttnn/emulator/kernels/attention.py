@@ -13,7 +13,7 @@ from tico.devices.ttnn.emulator.kernels.engine import TF32_BITS, Engine, nearest
 from tico.devices.ttnn.emulator.kernels.functions import fast_exp
 from tico.devices.ttnn.emulator.kernels.table import Launch, models
 from tico.devices.ttnn.emulator.meanings.decoding import place_in
-from tico.program.specs import BFLOAT16, FLOAT32, TILE_SIZE, DataType, Symbol
+from tico.program.specs import BFLOAT16, FLOAT32, TILE_SIZE, DataType, TtnnObject
 
 _LOWEST = torch.finfo(torch.bfloat16).min
 _HALF_TILE = TILE_SIZE // 2
@@ -68,11 +68,11 @@ class _RunningSoftmax:
         return truncated(x, TF32_BITS) if self._buffers is FLOAT32 else packed(x)
 
 
-def _exp_for(program_config: Symbol | None) -> Callable[[Tensor], Tensor]:
+def _exp_for(program_config: TtnnObject | None) -> Callable[[Tensor], Tensor]:
     return fast_exp if program_config is None or program_config.option("exp_approx_mode", True) else torch.exp_
 
 
-def _chunks(keys: int, program_config: Symbol | None, default: int) -> list[slice]:
+def _chunks(keys: int, program_config: TtnnObject | None, default: int) -> list[slice]:
     size = (program_config and program_config.option("k_chunk_size")) or default
     return [slice(start, min(start + size, keys)) for start in range(0, keys, size)]
 
@@ -88,8 +88,8 @@ def attention(
     is_causal: bool = True,
     scale: float | None = None,
     attention_sink: Tensor | None = None,
-    program_config: Symbol | None = None,
-    compute_kernel_config: Symbol | None = None,
+    program_config: TtnnObject | None = None,
+    compute_kernel_config: TtnnObject | None = None,
 ) -> Tensor:
     engine = Engine(2).configured(compute_kernel_config)
     scale = q.shape[-1] ** -0.5 if scale is None else scale
@@ -118,8 +118,8 @@ def decode_attention(
     *,
     cur_pos_tensor: Tensor,
     scale: float,
-    program_config: Symbol | None = None,
-    compute_kernel_config: Symbol | None = None,
+    program_config: TtnnObject | None = None,
+    compute_kernel_config: TtnnObject | None = None,
 ) -> Tensor:
     """Its buffers are always bfloat16. Heads that fit half a tile get the fast exp, whatever is asked."""
     exp = fast_exp if q.shape[2] <= _HALF_TILE else _exp_for(program_config)
@@ -132,7 +132,13 @@ def decode_attention(
 
 @models("experimental.rotary_embedding_hf")
 def rotary_embedding(
-    launch: Launch, x: Tensor, cos: Tensor, sin: Tensor, *, compute_kernel_config: Symbol | None = None, **options: Any
+    launch: Launch,
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    compute_kernel_config: TtnnObject | None = None,
+    **options: Any,
 ) -> Tensor:
     engine = Engine().configured(compute_kernel_config)
     first, second = x.chunk(2, -1)

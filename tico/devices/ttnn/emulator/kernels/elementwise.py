@@ -13,7 +13,7 @@ from tico.devices.ttnn.emulator.kernels.engine import Engine, without_nan
 from tico.devices.ttnn.emulator.kernels.functions import IN_BFLOAT16, IN_FLOAT32
 from tico.devices.ttnn.emulator.kernels.table import Launch, models
 from tico.devices.ttnn.emulator.meanings.elementwise import BINARY, UNARY, activated
-from tico.program.specs import BFLOAT16, FLOAT32, Symbol
+from tico.program.specs import BFLOAT16, FLOAT32, TtnnObject
 
 _SUMS = ("add", "subtract", "rsub")
 _COMPARISONS = ("eq", "ne", "ge", "gt", "le", "lt")
@@ -38,7 +38,7 @@ def on_the_vector_engine(launch: Launch, *args: Any, **options: Any) -> Tensor:
 
 
 @models(*_SUMS)
-def add(launch: Launch, *args: Tensor | float, activations: Sequence[Symbol] = (), **options: Any) -> Tensor:
+def add(launch: Launch, *args: Tensor | float, activations: Sequence[TtnnObject] = (), **options: Any) -> Tensor:
     """On the matrix engine, unless both operands are float32."""
     a, b = _operands(launch, args)
     a, b = -a if launch.name == "rsub" else a, -b if launch.name == "subtract" else b

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tico.devices.ttnn.emulator.formats import rounded
-from tico.program.specs import BFLOAT16, FLOAT32, DataType, Symbol
+from tico.program.specs import BFLOAT16, FLOAT32, DataType, TtnnObject
 
 Product = Callable[[Tensor, Tensor], Tensor]
 
@@ -91,7 +91,7 @@ class Engine:
     sums_blocks: bool = True
     """The packer adds up blocks of a long sum in L1, so that Dst holds only short ones."""
 
-    def configured(self, config: Symbol | None) -> Engine:
+    def configured(self, config: TtnnObject | None) -> Engine:
         """As `config` says. Without one, `self` is the kernel's default."""
         if config is None:
             return self

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from tico.devices.ttnn.emulator.kernels.engine import BFLOAT16_BITS, truncated
 from tico.devices.ttnn.emulator.table import EMULATIONS
-from tico.program.specs import Symbol
+from tico.program.specs import TtnnObject
 
 _SOFTPLUS_REACH = 5.0
 _LARGEST_ANGLE = 2**22 * math.pi
@@ -48,7 +48,7 @@ def _erf(x: Tensor) -> Tensor:
     return _scattered(x.double().erf(), x, 7e-8).clamp_(-1, 1)
 
 
-def _gelu(x: Tensor, variant: Symbol | None = None) -> Tensor:
+def _gelu(x: Tensor, variant: TtnnObject | None = None) -> Tensor:
     if variant and variant.name == "Tanh":
         return F.gelu(x, approximate="tanh")
     return x * 0.5 * (1 + _erf(x * math.sqrt(0.5)))

@@ -12,7 +12,7 @@ from tico.devices.ttnn.emulator.kernels.engine import BFLOAT16_BITS, Engine, ali
 from tico.devices.ttnn.emulator.kernels.table import Launch, models
 from tico.devices.ttnn.emulator.meanings.conv import prepared, window_sizes, window_sums
 from tico.devices.ttnn.emulator.meanings.elementwise import activated
-from tico.program.specs import BFLOAT16, FLOAT32, Symbol
+from tico.program.specs import BFLOAT16, FLOAT32, TtnnObject
 
 _SMALL_WINDOW = 32
 _ALIGNED = WeakIdKeyDictionary()
@@ -27,10 +27,10 @@ def linear(
     bias: Tensor | None = None,
     transpose_a: bool = False,
     transpose_b: bool = False,
-    activation: Symbol | None = None,
-    compute_kernel_config: Symbol | None = None,
-    core_grid: Symbol | None = None,
-    program_config: Symbol | None = None,
+    activation: TtnnObject | None = None,
+    compute_kernel_config: TtnnObject | None = None,
+    core_grid: TtnnObject | None = None,
+    program_config: TtnnObject | None = None,
     **options: Any,
 ) -> Tensor:
     is_placed = bool(core_grid or program_config)
@@ -53,8 +53,8 @@ def conv2d(
     input_tensor: Tensor,
     weight_tensor: Tensor,
     bias_tensor: Tensor | None = None,
-    conv_config: Symbol | None = None,
-    compute_config: Symbol | None = None,
+    conv_config: TtnnObject | None = None,
+    compute_config: TtnnObject | None = None,
     **geometry: Any,
 ) -> Tensor:
     def convolved(weight: Tensor, x: Tensor) -> Tensor:
@@ -86,7 +86,7 @@ def _with_bias(launch: Launch, engine: Engine, total: Tensor, bias: Tensor | Non
 
 @models("avg_pool2d")
 def avg_pool2d(
-    launch: Launch, x: Tensor, *geometry: Any, compute_kernel_config: Symbol | None = None, **options: Any
+    launch: Launch, x: Tensor, *geometry: Any, compute_kernel_config: TtnnObject | None = None, **options: Any
 ) -> Tensor:
     """Each element is multiplied by one over its window's size, which is cut to bfloat16."""
     depth = math.prod(options.get("kernel_size") or geometry[4])

@@ -12,7 +12,7 @@ from torch import Tensor
 from tico.devices.ttnn.emulator.kernels.engine import BFLOAT16_BITS, TF32_BITS, Engine, truncated
 from tico.devices.ttnn.emulator.kernels.functions import fast_exp
 from tico.devices.ttnn.emulator.kernels.table import Launch, models
-from tico.program.specs import BFLOAT16, FLOAT32, TILE_SIZE, Symbol, round_up
+from tico.program.specs import BFLOAT16, FLOAT32, TILE_SIZE, TtnnObject, round_up
 
 
 @models("layer_norm", "rms_norm")
@@ -24,7 +24,7 @@ def norm(
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     residual_input_tensor: Tensor | None = None,
-    compute_kernel_config: Symbol | None = None,
+    compute_kernel_config: TtnnObject | None = None,
     **options: Any,
 ) -> Tensor:
     centres = launch.name == "layer_norm"
@@ -46,7 +46,7 @@ def norm(
 
 @models("softmax")
 def softmax(
-    launch: Launch, x: Tensor, dim: int = -1, *, compute_kernel_config: Symbol | None = None, **options: Any
+    launch: Launch, x: Tensor, dim: int = -1, *, compute_kernel_config: TtnnObject | None = None, **options: Any
 ) -> Tensor:
     engine = Engine(4, FLOAT32 if launch.has_float32 else BFLOAT16).configured(compute_kernel_config)
     largest = truncated(x.amax(dim, keepdim=True), TF32_BITS)
@@ -59,7 +59,7 @@ def softmax(
 
 @models("sum", "mean")
 def reduce(
-    launch: Launch, x: Tensor, dim: Any, keepdim: bool = False, *, compute_kernel_config: Symbol | None = None
+    launch: Launch, x: Tensor, dim: Any, keepdim: bool = False, *, compute_kernel_config: TtnnObject | None = None
 ) -> Tensor:
     engine = Engine(4, FLOAT32).configured(compute_kernel_config)
     axes = [dim] if isinstance(dim, int) else list(dim)

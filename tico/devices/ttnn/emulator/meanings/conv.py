@@ -13,7 +13,7 @@ from tico.devices.ttnn.emulator.formats import rounded
 from tico.devices.ttnn.emulator.meanings.elementwise import activated
 from tico.devices.ttnn.emulator.table import emulates
 from tico.program.calls.conv import Sizes, four_sides, window_counts
-from tico.program.specs import DataType, Symbol
+from tico.program.specs import DataType, TtnnObject
 
 _PREPARED = WeakIdKeyDictionary()
 
@@ -40,7 +40,7 @@ def _block_filters(weight: Tensor, dtype: DataType) -> Tensor:
     return forms[dtype]
 
 
-def prepared(weight: Tensor, bias: Tensor | None, config: Symbol | None) -> tuple[Tensor, Tensor | None]:
+def prepared(weight: Tensor, bias: Tensor | None, config: TtnnObject | None) -> tuple[Tensor, Tensor | None]:
     """In the format that the config gives them, with the bias as a vector."""
     bias = None if bias is None else bias.flatten()
     if config and (dtype := config.option("weights_dtype")) and dtype.is_block_float:
@@ -61,7 +61,7 @@ def conv2d(
     dilation: Sizes = (1, 1),
     groups: int = 1,
     bias_tensor: Tensor | None = None,
-    conv_config: Symbol | None = None,
+    conv_config: TtnnObject | None = None,
     **configs: Any,
 ) -> Tensor:
     weight, bias = prepared(weight_tensor, bias_tensor, conv_config)

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from tico.devices.ttnn.emulator.table import emulates
 from tico.program.calls.elementwise import UNARY_NAMES
-from tico.program.specs import DataType, Symbol
+from tico.program.specs import DataType, TtnnObject
 
 
-def _gelu(x: Tensor, variant: Symbol | None = None) -> Tensor:
+def _gelu(x: Tensor, variant: TtnnObject | None = None) -> Tensor:
     return F.gelu(x, approximate="tanh" if variant and variant.name == "Tanh" else "none")
 
 
@@ -54,7 +54,7 @@ _ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def activated(x: Tensor, *activations: Symbol | None) -> Tensor:
+def activated(x: Tensor, *activations: TtnnObject | None) -> Tensor:
     """`x` after the fused activations, each a `specs.unary`."""
     for activation in filter(None, activations):
         kind, *parameters = activation.args or ()
@@ -77,7 +77,7 @@ def _emulate_binary(name: str, function: Callable[..., Tensor]) -> None:
         b: Tensor | float,
         *,
         dtype: DataType | None = None,
-        activations: Sequence[Symbol] = (),
+        activations: Sequence[TtnnObject] = (),
         **options: Any,
     ) -> Tensor:
         return activated(function(a, _tensor(b, a), **options), *activations)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tico.devices.ttnn.emulator.meanings.elementwise import activated
 from tico.devices.ttnn.emulator.table import emulates
-from tico.program.specs import Symbol
+from tico.program.specs import TtnnObject
 
 
 @emulates("ttnn.matmul")
@@ -20,7 +20,7 @@ def linear(
     bias: Tensor | None = None,
     transpose_a: bool = False,
     transpose_b: bool = False,
-    activation: Symbol | None = None,
+    activation: TtnnObject | None = None,
     **configs: Any,
 ) -> Tensor:
     product = (a.mT if transpose_a else a) @ (b.mT if transpose_b else b)
