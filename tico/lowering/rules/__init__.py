@@ -17,8 +17,8 @@ A rule has the operator's own operands and attributes, after a `Lowerer`, and re
 - The result may have any layout, any format that holds it exactly, and any shape with the same elements in the same
   order. Its readers ask for what they need. Returning an operand says that the numbers are the same, and costs nothing.
 - `tt.g` builds Graph values inside any rule. On constants it gives constants, computed when a device first needs them.
-- A failed `refuse_unless`, in the rule or in a call's declaration, takes back all that the rule did. The operator's next
-  rule is tried, then its decomposition, and last the host, with the first rule's reason.
+- A failed `refuse_unless`, in the rule or in a call's declaration, takes back all that the rule did. The operator's
+  next rule is tried, then its decomposition, and last the host, with the first rule's reason.
 - Rules release nothing and choose no destinations: the memory planner does.
 """
 
