@@ -6,7 +6,6 @@ from torch import nn
 
 import tico
 from tests.campaign.journal import is_optimistic
-from tests.cli.conftest import tt_export  # noqa: F401
 from tests.lowering.harness import program_of
 from tests.program.witness.rows import T, row
 from tests.support import ROOT
@@ -98,7 +97,7 @@ def test_another_version_of_ttnn_has_confirmed_nothing():
 
 
 @pytest.mark.ttnn
-def test_check_lists_them_too(without_softmax, tt_export):  # noqa: F811
+def test_check_lists_them_too(without_softmax, tt_export):
     network().save("model.circle")
     printed = tt_export("check", "model.circle").output
     assert "unconfirmed      1, of kinds" in printed and ": softmax(bf16, HiFi3" in printed

@@ -10,7 +10,7 @@ from tico.devices.ttnn.execution.executor import Executor
 from tico.devices.ttnn.execution.store import Store
 from tico.errors import DeviceError, InputError
 from tico.ir import DType, Source, Value
-from tico.program.figures import figures
+from tico.program.figures import figures_of
 from tico.program.specs import BFLOAT8_B, BFLOAT16, INT32, ROW_MAJOR, UINT32, Spec
 
 X = torch.tensor([[1.0, -2.0, 3.0], [0.5, 4.0, -1.5]])
@@ -146,6 +146,6 @@ def test_the_report_counts_live_tiles():
     y = tt.exp(x)
     tt.release(x)
     view = tt.reshape(tt.neg(y, output_tensor=y), (1, 33, 5))
-    report = figures(finish(tt, tt.to_layout(view, ROW_MAJOR)))
+    report = figures_of(finish(tt, tt.to_layout(view, ROW_MAJOR)))
     assert report["peak_activation_bytes"] == 2 * (64 * 32 * 2)
     assert (report["calls"], report["transfers"], report["layout_changes"]) == (4, 2, 1)
