@@ -19,6 +19,11 @@ class Mlp(nn.Module):
         return self.second(hidden)
 
 
+def two_layers():
+    """Two calls, since the activation is fused into the first."""
+    return nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 4))
+
+
 class Counter(nn.Module):
     def __init__(self):
         super().__init__()

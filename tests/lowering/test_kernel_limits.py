@@ -11,6 +11,7 @@ from tests.program.witness.conv import on_host
 from tests.program.witness.decoding import POSITION
 from tests.program.witness.rows import T, row
 from tico.program.calls import Refused
+from tico.program.listing import format_program
 from tico.program.specs import BFLOAT16, DEVICE, FLOAT32, INT32, ROW_MAJOR, compute_config
 
 WIDE_SUMS = {"compute_kernel_config": compute_config("HiFi3")}
@@ -118,4 +119,4 @@ def test_an_integer_mask_is_uploaded_as_truth_values():
     """The stock simulator of Wormhole runs no call that computes on int32."""
     program = program_for("integer mask")
     assert launching_calls(program) == {"where": 1}
-    assert "!= 0" in str(program)
+    assert "!= 0" in format_program(program)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import tico
-from tests.devices.models import Counter, Mlp, X, converted
+from tests.devices.models import Counter, Mlp, X, converted, two_layers
 from tests.zoo import ZOO
 from tico.devices.ttnn import device as device_module
 from tico.devices.ttnn.emulator import EMULATIONS, Emulator
@@ -35,14 +35,14 @@ def counting(monkeypatch, method):
     return calls
 
 
-def test_weights_go_to_the_device_once(mlp, monkeypatch):
-    uploads = counting(monkeypatch, "upload")
-    with tico.load(mlp, device="emulator", precision="fp32") as session:
+def test_weights_go_to_the_device_once(monkeypatch):
+    uploads, module = counting(monkeypatch, "upload"), two_layers()
+    with tico.load(converted(module, X), device="emulator", precision="fp32") as session:
         session(X)
-        torch.testing.assert_close(session(-X), Mlp()(-X))
+        torch.testing.assert_close(session(-X), module(-X))
         report = session.report()
     assert len(uploads) == 4 + 2  # the weights, and the input of each run
-    assert (report["host_ops"], report["calls"], report["transfers"]) == ([], 3, 2)
+    assert (report["host_ops"], report["calls"], report["transfers"]) == ([], 2, 2)
     assert report["weight_bytes"] == 4 * 32 * 32 * 4  # four tiles of float32
     assert "launches" not in report
 

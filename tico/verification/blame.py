@@ -11,6 +11,7 @@ from torch.export import ExportedProgram
 from tico.comparison.compare import Tolerance, compare
 from tico.comparison.trial import Trial, written
 from tico.devices.registry import DEVICES
+from tico.devices.ttnn.emulator.formats import float32_everywhere
 from tico.export.capture.decompose import decomposed, decomposition_table
 from tico.export.capture.sources import operator_name, source_of
 from tico.export.importer import import_program
@@ -83,7 +84,9 @@ def blame_device(trial: Trial, model: Model, place: Divergence) -> Divergence:
         rule, node = found
         why = f"the rewrite {rule.name}, or the lowering of what it makes: it is right until that meets {node!r}"
         return _blamed(place, "rewrite", rule.name, why)
-    if trial.unrounded().passes(model):
+    with float32_everywhere():  # fp32 may take other rules, so the failing Program itself is tried too
+        has_right_calls = replace(emulated, is_ideal=True).passes(model)
+    if has_right_calls and trial.unrounded().passes(model):
         why = "rounding, most likely: the file is right on cpu, and on the emulator with precision fp32"
         return _blamed(place, "precision", place.source.module, why)
     why = f"the lowering of {place.operator or 'the model'}, or the device's formats: the file is right on cpu"

@@ -75,10 +75,14 @@ def _interrupting_at(count):
     lines = itertools.count()
 
     def trace(frame, event, _):
-        if "runtime" not in frame.f_code.co_filename:
+        if not frame.f_globals["__name__"].startswith(("tico.runtime", "tico.devices")):
             return None
         # Nothing can take back a call that is already on its way out.
-        if event == "line" and not frame.f_code.co_filename.endswith("session.py") and next(lines) == count:
+        if (
+            event == "line"
+            and not frame.f_code.co_filename.endswith(("session.py", "loaded.py"))
+            and next(lines) == count
+        ):
             raise KeyboardInterrupt
         return trace
 

@@ -12,7 +12,7 @@ import torch
 
 import tico
 from benchmarks import soak
-from tests.devices.models import Counter, Mlp, X, converted
+from tests.devices.models import Counter, Mlp, X, converted, two_layers
 from tico.devices.ttnn.chips.card import card_present
 from tico.devices.ttnn.chips.mock import open_mock
 from tico.errors import DeviceError, InputError, TicoWarning
@@ -34,11 +34,11 @@ def mock():
     return device
 
 
-def test_a_run_gives_shapes_and_launches_but_no_numbers(mlp):
-    with tico.load(mlp, device="mock") as session:
+def test_a_run_gives_shapes_and_launches_but_no_numbers():
+    with tico.load(converted(two_layers(), X), device="mock") as session:
         result, report = session(X), session.report()
     assert (result.device.type, result.shape, result.dtype) == ("meta", (3, 4), torch.float32)
-    assert (report["host_ops"], report["calls"], report["launches"]) == ([], 3, 3)
+    assert (report["host_ops"], report["calls"], report["launches"]) == ([], 2, 2)
 
 
 def test_launches_are_those_of_a_warm_run(mock):
