@@ -85,4 +85,5 @@ def test_bad_usage_is_refused():
 def test_the_mock_says_what_its_figures_are():
     model = converted(Mlp())
     assert "host time only" in printed(model, "--bench 2 --device mock")
-    assert "Roofline estimate, not a measurement" in printed(model, "", "check")
+    checked = printed(model, "", "check")
+    assert "Estimate, not a measurement" in checked and "ttnn.linear at " in checked and "limited by" in checked

@@ -131,7 +131,7 @@ class Page(HTMLParser):
         self.text += data
 
     def assert_whole_and_inert(self):
-        assert self.tags.count("svg") == 2 and self.tags.count("section") == 4
+        assert self.tags.count("svg") == 2 and self.tags.count("section") == 5
         assert not {"script", "img", "link"} & set(self.tags) and not {"src", "href"} & self.attributes
         assert "parts.<img src=x>[red]" in self.text and '<script>document.title = "ran"</script>' in self.text
 

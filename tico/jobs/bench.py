@@ -10,6 +10,7 @@ from torch import Tensor
 from tico.devices.registry import DEVICES
 from tico.devices.ttnn.chips.card import is_simulated
 from tico.ir import Entry
+from tico.jobs.describe import estimate_text, time_text
 from tico.runtime.loaded import LoadedModel
 
 _WARM_UP_RUNS = 3  # the first compiles kernels, the second captures a trace
@@ -35,12 +36,9 @@ def bench(loaded: LoadedModel, entry: Entry, inputs: Sequence[Tensor], runs: int
         f"Timed {runs} run{'s' * (runs > 1)} on {_setting(loaded, kind)}, after {_WARM_UP_RUNS} to warm up",
         f"  latency     median {time_text(median)}, from {time_text(low)} to {time_text(high)}",
         f"  throughput  {throughput}",
+        *([f"  estimate    {estimate_text(loaded.report()['estimate'])}"] if DEVICES[kind].is_card else []),
         *(note for note in notes if isinstance(note, str)),
     ]
-
-
-def time_text(seconds: float) -> str:
-    return f"{seconds:,.2f} s" if seconds >= 1 else f"{seconds * 1e3:.{1 if seconds >= 0.1 else 3}f} ms"
 
 
 def _timed_run(loaded: LoadedModel, entry: Entry, inputs: Sequence[Tensor]) -> float:

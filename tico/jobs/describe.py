@@ -6,7 +6,10 @@ from typing import Any
 
 from tico.ir import Entry, Model, graph_text
 from tico.program import precision
+from tico.program.cost.estimate import costliest
 from tico.runtime.circle_model import open_model
+
+_COSTLIEST = 5
 
 
 def size_text(count: int) -> str:
@@ -47,6 +50,28 @@ def describe_model(model: Model, title: str, *, graph: bool = False) -> str:
 
 def describe_file(path: str, *, graph: bool = False) -> str:
     return describe_model(open_model(path), f"{path}: {size_text(os.path.getsize(path))}", graph=graph)
+
+
+def time_text(seconds: float) -> str:
+    return f"{seconds:,.2f} s" if seconds >= 1 else f"{seconds * 1e3:.{1 if seconds >= 0.1 else 3}f} ms"
+
+
+def estimate_text(found: dict[str, Any]) -> str:
+    seconds, low, high = (time_text(found[key]) for key in ("seconds", "low", "high"))
+    return f"{seconds}, likely from {low} to {high}, for the kernels alone on a {found['card']}"
+
+
+def estimate_lines(report: dict[str, Any]) -> list[str]:
+    lines = []
+    for name, figures in report.get("entries", {"": report}).items():
+        found = figures["estimate"]
+        lines.append(f"Estimate{f' for {name!r}' if name else ''}, not a measurement: {estimate_text(found)}")
+        for row in costliest(found)[:_COSTLIEST]:
+            times = f" ({row['count']} times)" * (row["count"] > 1)
+            place = f" at {row['source']}" * bool(row["source"])
+            share = row["seconds"] / found["seconds"]
+            lines.append(f"  {share:4.0%}  {row['function']}{place}{times}, limited by {row['bound']}")
+    return list(map(_printable, lines))
 
 
 def report_text(report: dict[str, Any]) -> str:

@@ -7,9 +7,11 @@ from html import escape
 from typing import NamedTuple
 
 from tico.ir import Source
-from tico.jobs.describe import size_text
+from tico.jobs.describe import estimate_text, size_text, time_text
+from tico.program.cost.estimate import costliest, estimate
 from tico.program.figures import activation_bytes, figures_of
 from tico.program.steps import Call, Program, Step
+from tico.program.target import Target
 from tico.verification.report import LAYER_COLUMNS, OUTPUT_COLUMNS, Report, figure, layer_row, output_row
 
 _STYLE = """
@@ -158,6 +160,23 @@ def _by_module(program: Program, launches: Mapping[Step, int] | None) -> list[_M
     ]
 
 
+def _time(program: Program, target: Target) -> list[_Markup]:
+    found = estimate(program, target)
+    rows = (
+        [
+            *(row[key] for key in ("function", "source", "count")),
+            time_text(row["seconds"]),
+            _tag("meter", value=row["seconds"], max=found["seconds"]),
+            row["bound"],
+        ]
+        for row in costliest(found)
+    )
+    return [
+        _tag("p", f"An estimate, not a measurement: {estimate_text(found)}."),
+        _table(["call", "source", "times", "in all", "", "limited by"], rows),
+    ]
+
+
 def _host(program: Program) -> list[_Markup]:
     counts = Counter((step.operator, _line(step.source), step.reason) for step in program.host_steps)
     if not counts:
@@ -166,7 +185,12 @@ def _host(program: Program) -> list[_Markup]:
 
 
 def render(
-    title: str, verdict: str, report: Report, program: Program | None, launches: Mapping[Step, int] | None = None
+    title: str,
+    verdict: str,
+    report: Report,
+    target: Target,
+    program: Program | None,
+    launches: Mapping[Step, int] | None = None,
 ) -> str:
     """`launches` has the count for each step, where the real ttnn has given one."""
     parts = [_tag("h1", title), _tag("p", verdict, class_="verdict" if report.passed else "verdict failed")]
@@ -178,6 +202,7 @@ def render(
     sections = {f"Error along the model, on {report.device}": _errors(report)}
     if program is not None:
         sections["Memory along the Program"] = _memory(program)
+        sections["Time on a card"] = _time(program, target)
         sections["Launches by module"] = _by_module(program, launches)
         sections["Host operators"] = _host(program)
     parts += [_tag("section", _tag("h2", heading), *content) for heading, content in sections.items()]

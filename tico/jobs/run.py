@@ -16,8 +16,7 @@ from tico.devices.ttnn.chips.sfpi import find_sfpi, wanted_version
 from tico.errors import DeviceError, InputError
 from tico.ir import Entry, Model
 from tico.ir.dims import Symbol, as_linear, substitute
-from tico.jobs.bench import bench, time_text
-from tico.jobs.describe import size_text
+from tico.jobs.bench import bench
 from tico.loading.tensor_files import check_output_path, input_files, read_inputs, write_tensors
 from tico.lowering import lower
 from tico.lowering.mesh import lower_for_mesh
@@ -156,18 +155,6 @@ def compiler_line(compiled: bool) -> str:
     if not compiled:
         return f"Kernels were not compiled. --compile builds them with SFPI {version}, at seconds for each new one."
     return f"Every kernel builds with SFPI {version}" + ("." if version == wanted else f"; ttnn asks for {wanted}.")
-
-
-def roofline_lines(report: dict[str, Any]) -> list[str]:
-    lines = []
-    for name, figures in report.get("entries", {"": report}).items():
-        found = figures["roofline"]
-        lines.append(
-            f"Roofline estimate{f' for {name!r}' if name else ''}, not a measurement: "
-            f"at least {time_text(found['bound_seconds'])} on a {found['card']}, "
-            f"for {size_text(found['dram_bytes'])} through DRAM and {found['flops'] / 1e9:,.3f} GFLOP"
-        )
-    return lines
 
 
 def program_text(path: str, **options: Any) -> str:

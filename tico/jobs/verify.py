@@ -19,6 +19,7 @@ from tico.jobs.run import blank_inputs, blank_sizes, check_file
 from tico.loading.subject import Subject
 from tico.lowering import lower
 from tico.program.steps import Program, Step
+from tico.program.target import target_of
 from tico.runtime.choice import checked_options
 from tico.runtime.circle_model import open_model
 from tico.runtime.inputs import graph_for, sizes_of
@@ -60,7 +61,9 @@ def verify_file(
         except TicoError as error:
             program = None
             report.notes.append(f"The model cannot be lowered to ttnn calls. {error}")
-        _save_page(html, render(os.path.basename(path), report.verdict, report, program))
+        _save_page(
+            html, render(os.path.basename(path), report.verdict, report, target_of(options.get("arch")), program)
+        )
     return report
 
 
@@ -106,5 +109,7 @@ def check_with_page(path: str, html: str, **options: Any) -> dict[str, Any]:
     figures = check_file(path, lambda loaded: counted.extend(_launches(loaded)), **options)
     doing("Estimating the error on the emulator")
     verdict = f"The real ttnn accepted every call, on its mock {figures['arch']}"
-    _save_page(html, render(os.path.basename(path), verdict, _estimate(path, options), *counted))
+    _save_page(
+        html, render(os.path.basename(path), verdict, _estimate(path, options), target_of(figures["arch"]), *counted)
+    )
     return figures

@@ -1,6 +1,6 @@
 """The boards that a Program can be made for. Nothing else knows a chip's numbers.
 
-docs/devices.md names the sources of these figures.
+docs/cost.md names the sources of these figures.
 """
 
 from __future__ import annotations

@@ -31,8 +31,8 @@ from tico_cli.common import (
 @guarded
 def check(file: str, as_json: bool, compiles: bool, html: str | None, **options: Any) -> None:
     """Run FILE on ttnn's mock chip, and report what runs where."""
-    from tico.jobs.describe import report_text
-    from tico.jobs.run import CheckFailed, check_file, compiler_line, real_compiler, roofline_lines
+    from tico.jobs.describe import estimate_lines, report_text
+    from tico.jobs.run import CheckFailed, check_file, compiler_line, real_compiler
     from tico.jobs.verify import check_with_page
     from tico.support.terminal import progress
 
@@ -47,6 +47,6 @@ def check(file: str, as_json: bool, compiles: bool, html: str | None, **options:
         click.echo(json.dumps(report, indent=2))
         click.echo(compiler_line(compiles), err=True)
     else:
-        click.echo("\n".join([report_text(report), compiler_line(compiles), *roofline_lines(report)]))
+        click.echo("\n".join([report_text(report), compiler_line(compiles), *estimate_lines(report)]))
     if html is not None:
         click.echo(f"Wrote {html}", err=True)

@@ -56,6 +56,7 @@ def _attention_path(
     compute_config="compute_kernel_config",
     multiply_adds=attention_multiply_adds,
     path=_attention_path,
+    priced_as="attention",
 )
 def scaled_dot_product_attention(
     q: Spec,
@@ -88,7 +89,7 @@ def scaled_dot_product_attention(
     return q.like()
 
 
-@declares("ttnn.transformer.split_query_key_value_and_split_heads")
+@declares("ttnn.transformer.split_query_key_value_and_split_heads", priced_as="move")
 def split_query_key_value_and_split_heads(
     x: Spec, *, num_heads: int, num_kv_heads: int | None = None, transpose_key: bool = True
 ) -> tuple[Spec, ...]:
@@ -105,7 +106,7 @@ def split_query_key_value_and_split_heads(
     return q, v.like(shape=(batch, kv_heads, size, sequence)) if transpose_key else v, v
 
 
-@declares("ttnn.transformer.concatenate_heads")
+@declares("ttnn.transformer.concatenate_heads", priced_as="move")
 def concatenate_heads(x: Spec) -> Spec:
     require_tiles(x)
     require_dtype(FLOATS, x)

@@ -6,7 +6,7 @@ from tico.program.calls.table import declares, refuse_unless, require_dtype, req
 from tico.program.specs import BFLOAT16, FLOAT32, Spec
 
 
-@declares("ttnn.all_reduce", collective=True)
+@declares("ttnn.all_reduce", collective=True, priced_as="link")
 def all_reduce(x: Spec) -> Spec:
     """Every chip gets the sum of all chips' tensors."""
     require_tiles(x)

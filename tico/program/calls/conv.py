@@ -102,6 +102,7 @@ def _convolution_path(
     compute_config="compute_config",
     multiply_adds=lambda weight_tensor, **options: math.prod(weight_tensor.shape[1:]),
     path=_convolution_path,
+    priced_as="convolution",
 )
 def conv2d(
     *,
@@ -169,7 +170,7 @@ def _pool_path(
     }
 
 
-@declares("ttnn.max_pool2d", path=_pool_path)
+@declares("ttnn.max_pool2d", path=_pool_path, priced_as="pool")
 def max_pool2d(
     x: Spec,
     batch_size: int,
@@ -195,7 +196,7 @@ def max_pool2d(
     return Spec(shape, BFLOAT16, output_layout, Memory.PICKED)
 
 
-@declares("ttnn.avg_pool2d", path=_pool_path)
+@declares("ttnn.avg_pool2d", path=_pool_path, priced_as="pool")
 def avg_pool2d(
     x: Spec,
     batch_size: int,
@@ -219,7 +220,7 @@ def avg_pool2d(
     return max_pool2d(*image, *window, output_layout=output_layout)
 
 
-@declares("ttnn.upsample")
+@declares("ttnn.upsample", priced_as="move")
 def upsample(x: Spec, scale_factor: Sizes) -> Spec:
     """Repeats each pixel. `x` is [N, H, W, C], not flattened, and `scale_factor` is [height, width]."""
     refuse_unless(x.rank == 4, "needs rank 4")

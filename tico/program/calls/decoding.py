@@ -45,7 +45,7 @@ def _require_cache(cache: Spec, heads: Spec, position: Spec) -> None:
     )
 
 
-@declares("ttnn.experimental.nlp_create_qkv_heads_decode")
+@declares("ttnn.experimental.nlp_create_qkv_heads_decode", priced_as="move")
 def nlp_create_qkv_heads_decode(x: Spec, *, num_heads: int, num_kv_heads: int) -> tuple[Spec, ...]:
     """`x` is [1, 1, 1, all of Q, then all of K, then all of V]."""
     require_tiles(x)
@@ -58,7 +58,7 @@ def nlp_create_qkv_heads_decode(x: Spec, *, num_heads: int, num_kv_heads: int) -
     return tuple(x.like(shape=(1, 1, count, size), memory=Memory.SHARDED) for count in counts)
 
 
-@declares("ttnn.experimental.paged_update_cache", writes=0)
+@declares("ttnn.experimental.paged_update_cache", writes=0, priced_as="move")
 def paged_update_cache(cache: Spec, new: Spec, *, update_idxs_tensor: Spec) -> Spec:
     """With no page table, the cache is plain [1, heads, positions, size]. ttnn does not check the position."""
     _require_cache(cache, new, update_idxs_tensor)
@@ -82,6 +82,7 @@ def _decode_path(q: Spec, k: Spec, v: Spec, *, program_config: TtnnObject | None
     compute_config="compute_kernel_config",
     multiply_adds=attention_multiply_adds,
     path=_decode_path,
+    priced_as="reduction",
 )
 def scaled_dot_product_attention_decode(
     q: Spec,

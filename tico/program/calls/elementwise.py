@@ -41,6 +41,9 @@ BINARY: dict[tuple[DataType, ...], str] = {
 # What `specs.unary` may name, for `activations=` here and `activation=` of matmul and conv2d.
 ACTIVATIONS = frozenset(["GELU", "GELU_TANH", "HARDSIGMOID", "HARDTANH", "RELU", "RELU6", "SIGMOID", "SILU", "TANH"])
 
+_LONG_FUNCTIONS = "cos divide elu erf exp expm1 log log1p pow remainder rsqrt sigmoid silu sin softplus sqrt tanh"
+"""The vector unit takes about ten times as long over these as over plain arithmetic."""
+
 _PLAIN_BINARY = ("pow", "remainder", *BINARY[INTEGERS].split())
 _BROADCAST_RANK = 4  # some versions of ttnn go further, and some are silently wrong there
 
@@ -88,8 +91,12 @@ def _power_path(base: Spec, exponent: Spec | float) -> KernelPath:
     return {"whole exponent": exponent == int(exponent), "negative exponent": exponent < 0}
 
 
+def _price_of(name: str) -> str:
+    return name if name == "gelu" else "function" if name in _LONG_FUNCTIONS.split() else "arithmetic"
+
+
 def _declare_unary(name: str, dtypes: Sequence[DataType]) -> None:
-    @declares(f"ttnn.{name}", elementwise=True, path=_elementwise_path, out="output_tensor")
+    @declares(f"ttnn.{name}", elementwise=True, path=_elementwise_path, out="output_tensor", priced_as=_price_of(name))
     def unary(x: Spec, *parameters: float | None, **options: Any) -> Spec:
         require_dtype(dtypes, x)
         refuse_unless(name != "softplus" or x.dtype is FLOAT32, "gives 0 below -5 in any format but float32")
@@ -100,7 +107,7 @@ def _declare_unary(name: str, dtypes: Sequence[DataType]) -> None:
 def _declare_binary(name: str, dtypes: Sequence[DataType]) -> None:
     path = _power_path if name == "pow" else _elementwise_path
 
-    @declares(f"ttnn.{name}", elementwise=True, path=path, out="output_tensor")
+    @declares(f"ttnn.{name}", elementwise=True, path=path, out="output_tensor", priced_as=_price_of(name))
     def binary(
         a: Spec,
         b: Spec | float,
@@ -145,7 +152,7 @@ def atan2(y: Spec, x: Spec) -> Spec:
     return broadcast(y, x)
 
 
-@declares("ttnn.where", elementwise=True, path=_elementwise_path, out="output_tensor")
+@declares("ttnn.where", elementwise=True, path=_elementwise_path, out="output_tensor", priced_as="arithmetic")
 def where(condition: Spec, if_true: Spec | float, if_false: Spec | float) -> Spec:
     require_dtype(NUMBERS, condition, if_true, if_false)
     dtypes = {x.dtype for x in (condition, if_true, if_false) if isinstance(x, Spec)}

@@ -16,7 +16,7 @@ from tico.program.calls.table import (
 )
 from tico.program.specs import DRAM, FLOATS, DataType, Memory, Spec, TtnnObject
 
-_NARROW = 8
+NARROW = 8
 """ttnn spreads a product over a line of cores once one side of its result is this many times the other."""
 
 
@@ -26,7 +26,7 @@ def _product_path(
     rows, inner = reversed(a.shape[-2:]) if transpose_a else a.shape[-2:]
     height, width = math.prod(a.shape[:-2]) * tiles_of(rows), tiles_of(b.shape[-2 if transpose_b else -1])
     is_batched = math.prod(b.shape[:-2]) > 1
-    is_narrow = not is_batched and (min(height, width) == 1 or max(height, width) > _NARROW * min(height, width))
+    is_narrow = not is_batched and (min(height, width) == 1 or max(height, width) > NARROW * min(height, width))
     return {
         "a matrix for each item": is_batched,
         "wide": is_narrow and width >= height,
@@ -39,7 +39,12 @@ def _inner_size(a: Spec, b: Spec, *, transpose_a: bool = False, **options: Any) 
     return a.shape[-2 if transpose_a else -1]
 
 
-_PRODUCT = {"compute_config": "compute_kernel_config", "multiply_adds": _inner_size, "path": _product_path}
+_PRODUCT = {
+    "compute_config": "compute_kernel_config",
+    "multiply_adds": _inner_size,
+    "path": _product_path,
+    "priced_as": "product",
+}
 
 
 @declares("ttnn.matmul", **_PRODUCT)

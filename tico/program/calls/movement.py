@@ -95,7 +95,7 @@ def _reshape_path(x: Spec, shape: Sequence[int]) -> KernelPath:
     return {"unaligned rows": x.layout is ROW_MAJOR and any(size % 8 for size in (*x.shape[-1:], *shape[-1:]))}
 
 
-@declares("ttnn.reshape", view=_keeps_pages, exact=True, path=_reshape_path)
+@declares("ttnn.reshape", view=_keeps_pages, exact=True, path=_reshape_path, priced_as="reorder")
 def reshape(x: Spec, shape: Sequence[int]) -> Spec:
     same_count = math.prod(shape) == math.prod(x.shape) and min(shape, default=0) >= 0
     refuse_unless(same_count, f"cannot turn {list(x.shape)} into {list(shape)}")
@@ -120,7 +120,7 @@ def _permute_path(x: Spec, dims: Sequence[int]) -> KernelPath:
     }
 
 
-@declares("ttnn.permute", view=_moves_only_ones, exact=True, path=_permute_path)
+@declares("ttnn.permute", view=_moves_only_ones, exact=True, path=_permute_path, priced_as="reorder")
 def permute(x: Spec, dims: Sequence[int]) -> Spec:
     axes = [axis_of(x, dim) for dim in dims]
     refuse_unless(sorted(axes) == list(range(x.rank)), "needs each dimension once")

@@ -32,8 +32,8 @@ def _norm_path(x: Spec, **options: Any) -> KernelPath:
     return {"padded row": x.shape[-1] % TILE_SIZE, "long row": 64 < tiles <= 256, "row beyond L1": tiles > 256}
 
 
-@declares("ttnn.layer_norm", compute_config="compute_kernel_config", path=_norm_path)
-@declares("ttnn.rms_norm", compute_config="compute_kernel_config", path=_norm_path)
+@declares("ttnn.layer_norm", compute_config="compute_kernel_config", path=_norm_path, priced_as="norm")
+@declares("ttnn.rms_norm", compute_config="compute_kernel_config", path=_norm_path, priced_as="norm")
 def norm(
     x: Spec,
     *,
@@ -60,7 +60,9 @@ def _softmax_path(x: Spec, dim: int = -1, **options: Any) -> KernelPath:
     return {**axes_path(x, [dim]), **(_norm_path(x) or {})}
 
 
-@declares("ttnn.softmax", spoils_fill=True, compute_config="compute_kernel_config", path=_softmax_path)
+@declares(
+    "ttnn.softmax", spoils_fill=True, compute_config="compute_kernel_config", path=_softmax_path, priced_as="softmax"
+)
 def softmax(
     x: Spec,
     dim: int = -1,

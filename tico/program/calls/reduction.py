@@ -55,7 +55,7 @@ def _reduction_path(x: Spec, dim: int | Sequence[int], *args: Any, **options: An
     return axes_path(x, dims) if dims else None
 
 
-_REDUCTION = {"view": _has_nothing_to_reduce, "spoils_fill": True, "path": _reduction_path}
+_REDUCTION = {"priced_as": "reduction", "view": _has_nothing_to_reduce, "spoils_fill": True, "path": _reduction_path}
 
 
 @declares("ttnn.sum", **_REDUCTION)
@@ -80,7 +80,7 @@ def argmax(x: Spec, dim: int, keepdim: bool = False) -> Spec:
     return x.like(shape=_reduced_shape(x, dim, keepdim), dtype=UINT32)
 
 
-@declares("ttnn.cumsum", path=lambda x, dim: axes_path(x, [dim]))
+@declares("ttnn.cumsum", path=lambda x, dim: axes_path(x, [dim]), priced_as="reduction")
 def cumsum(x: Spec, dim: int) -> Spec:
     require_tiles(x)
     require_dtype((BFLOAT16, FLOAT32, INT32), x)

@@ -51,6 +51,7 @@ class Function:
     exact: bool = False
     changes_layout: bool = False
     collective: bool = False
+    priced_as: str = "other"
     path: Callable[..., KernelPath] = lambda *args, **kwargs: {}
 
     def own_arguments(self, kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -115,8 +116,13 @@ def declares(name: str, **traits: Any) -> Callable[[InferT], InferT]:
         exact: it only moves elements, so each keeps its bits.
         changes_layout: it does nothing but give a tensor another layout or memory.
         collective: the chips of a mesh exchange data in it.
+        priced_as: the entry of `cost.launches.PRICES` that counts its work. The default for an exact
+            call is "move".
         path: given the same arguments, the `KernelPath`, by which the ledger sorts calls into kinds.
     """
+
+    if traits.get("exact"):
+        traits.setdefault("priced_as", "move")
 
     def register(infer: InferT) -> InferT:
         FUNCTIONS[name] = Function(name, infer.__module__.rpartition(".")[2], infer, **traits)

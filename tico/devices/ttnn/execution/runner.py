@@ -15,8 +15,10 @@ from tico.devices.ttnn.execution.store import Store
 from tico.devices.ttnn.execution.tracing import Replayer, traceable
 from tico.devices.ttnn.execution.watchdog import run_within
 from tico.errors import DeviceError
-from tico.program import ledger, roofline
+from tico.program import ledger
 from tico.program.calls import FUNCTIONS
+from tico.program.cost.estimate import estimate
+from tico.program.cost.roofline import roofline
 from tico.program.figures import figures_of
 from tico.program.listing import format_program
 from tico.program.per_chip import each
@@ -61,7 +63,9 @@ class ProgramRunner(Runner):
         figures["unconfirmed"] = ledger.unconfirmed(self.program, self._device.arch, self._device.ttnn_version)
         if self._device.launch_count() is not None:
             figures["launches"] = self._launches if self._launches is not None else self._count_launches()
-        figures["roofline"] = roofline.estimate(self.program, target_of(self._device.arch), self._launches)
+        target = target_of(self._device.arch)
+        figures["roofline"] = roofline(self.program, target, self._launches)
+        figures["estimate"] = estimate(self.program, target)
         return figures
 
     def listing(self) -> str:

@@ -1,6 +1,6 @@
-"""An estimate of the least time that a card needs for a Program, from Tenstorrent's published figures.
+"""The least time that a card needs for a Program, from Tenstorrent's published figures.
 
-docs/devices.md names the sources, and what the estimate leaves out.
+docs/cost.md names the sources, and what the estimate leaves out.
 """
 
 from __future__ import annotations
@@ -12,21 +12,21 @@ from typing import Any
 from tico.program.buffers import is_view
 from tico.program.calls import FUNCTIONS
 from tico.program.calls.table import specs_of
-from tico.program.specs import DRAM, TILE, Memory, TtnnObject
+from tico.program.cost.launches import option, passes_of
+from tico.program.specs import DRAM, TILE, Memory
 from tico.program.steps import Call, DeviceTensor, Program
 from tico.program.target import Target
 
 _FLOPS_PER_CYCLE = 2 * 8 * 16 * 16  # one core's matrix engine, in one pass
-_PASSES = {"LoFi": 1, "HiFi2": 2, "HiFi3": 3, "HiFi4": 4}
 
 
-def estimate(program: Program, card: Target, launches: int | None = None) -> dict[str, Any]:
+def roofline(program: Program, card: Target, launches: int | None = None) -> dict[str, Any]:
     """Calls run one after another, and each takes as long as its bytes or its arithmetic, whichever is slower."""
     calls = [call for call in program.calls if not is_view(call)]
     moved, flops = list(map(_dram_bytes, calls)), list(map(_flops, calls))
     peak = card.cores * card.hertz * _FLOPS_PER_CYCLE
     memory = [count / card.dram_bytes_per_second for count in moved]
-    compute = [count * _passes(call) / peak for call, count in zip(calls, flops)]
+    compute = [count * passes_of(call) / peak for call, count in zip(calls, flops)]
     return {
         "estimate": True,
         "card": card.name,
@@ -45,25 +45,13 @@ def _flops(call: Call) -> int:
     return 2 * math.prod(call.results[0].shape) * products(*args, **kwargs) if products else 0
 
 
-def _option(call: Call, name: str) -> Any:
-    """From whichever of the call's configs has it."""
-    return next(
-        (item.option(name) for item in call.kwargs.values() if isinstance(item, TtnnObject) and item.option(name)), None
-    )
-
-
-def _passes(call: Call) -> int:
-    fidelity = _option(call, "math_fidelity")
-    return _PASSES[fidelity.name] if fidelity else 1
-
-
 def _dram_bytes(call: Call) -> int:
     """Each operand is read once, and each result written once. What may be sharded is taken to be in L1."""
 
     def size(tensor: DeviceTensor) -> int:
         if tensor.memory is Memory.HOST:  # prepared as tiles, a column for each output channel
             channels = call.results[0].shape[-1]
-            dtype = _option(call, "weights_dtype") or tensor.dtype
+            dtype = option(call, "weights_dtype") or tensor.dtype
             return replace(
                 tensor.spec, shape=(math.prod(tensor.shape) // channels, channels), dtype=dtype, layout=TILE
             ).nbytes

@@ -1,0 +1,50 @@
+"""The estimate in a report: the time of a Program's kernels on a card, call by call."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from typing import Any
+
+from tico.program.cost.launches import launches_of
+from tico.program.cost.rates import cycles_by_resource, cycles_of
+from tico.program.listing import format_source
+from tico.program.steps import Call, Program
+from tico.program.target import Target
+
+_SPREAD = 1.65
+"""Each of seven whole profiles was within this factor of its estimate, with rates fitted to the others."""
+
+
+def estimate(program: Program, target: Target) -> dict[str, Any]:
+    rows = [_row(call, target) for call in program.calls]
+    seconds = math.fsum(row["seconds"] for row in rows)
+    return {"card": target.name, "seconds": seconds, "low": seconds / _SPREAD, "high": seconds * _SPREAD, "calls": rows}
+
+
+def costliest(found: dict[str, Any]) -> list[dict[str, Any]]:
+    """The rows of an estimate, summed over the calls that one source line makes alike, as in a model's layers."""
+    seconds: Counter[tuple[str, str, str]] = Counter()
+    counts: Counter[tuple[str, str, str]] = Counter()
+    for row in found["calls"]:
+        key = row["function"], row["source"], row["bound"]
+        seconds[key] += row["seconds"]
+        counts[key] += 1
+    return [
+        {"function": key[0], "source": key[1], "bound": key[2], "seconds": total, "count": counts[key]}
+        for key, total in seconds.most_common()
+        if total
+    ]
+
+
+def _row(call: Call, target: Target) -> dict[str, Any]:
+    launches = launches_of(call, target)
+    resources: Counter[str] = Counter()
+    for work in launches:
+        resources.update(cycles_by_resource(work))
+    return {
+        "function": call.function,
+        "source": format_source(call.source),
+        "seconds": sum(map(cycles_of, launches)) / target.hertz,
+        "bound": max(resources, key=resources.__getitem__, default=""),
+    }

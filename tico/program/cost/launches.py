@@ -1,0 +1,164 @@
+"""The launches that ttnn makes for a call, each with its work. A declaration's `priced_as` picks the function."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from tico.program.buffers import is_view
+from tico.program.calls import FUNCTIONS
+from tico.program.calls.matmul import NARROW
+from tico.program.calls.table import specs_of, tiles_of
+from tico.program.cost.products import Blocking, Product, attention_work, convolution_work, product_work
+from tico.program.cost.rates import PASSES, Work
+from tico.program.cost.streams import broadcasts, pages_in, streamed
+from tico.program.sharding import BLOCK
+from tico.program.specs import DRAM, ROW_MAJOR, TILE, TILE_SIZE, Memory, Spec, TtnnObject
+from tico.program.steps import Call
+from tico.program.target import Target
+
+_ACTIVATIONS = {"GELU": "gelu", "GELU_TANH": "function", "SIGMOID": "function", "SILU": "function", "TANH": "function"}
+"""The others are plain arithmetic."""
+
+
+def launches_of(call: Call, target: Target) -> list[Work]:
+    return [] if is_view(call) else PRICES[FUNCTIONS[call.function].priced_as](call, target)
+
+
+def option(call: Call, name: str) -> Any:
+    """From whichever of the call's configs has it."""
+    found = (item.option(name) for item in call.kwargs.values() if isinstance(item, TtnnObject))
+    return next((item for item in found if item is not None), None)
+
+
+def passes_of(call: Call) -> int:
+    fidelity = option(call, "math_fidelity")
+    return PASSES[fidelity.name] if fidelity else 1
+
+
+def _operands(call: Call) -> tuple[list[Spec], list[Spec]]:
+    """As much as the call reads and writes."""
+    function = FUNCTIONS[call.function]
+    reads = [x.spec for x in replace(call, kwargs=function.own_arguments(call.kwargs)).operands]
+    writes = [x.spec for x in call.results]
+    if function.writes is not None:
+        reads.remove(call.args[function.writes].spec)
+        writes = [replace(writes[0], shape=reads[0].shape)] if reads else writes
+    if function.picks_from is not None:
+        whole = call.args[function.picks_from].spec
+        reads[reads.index(whole)] = min(whole, replace(whole, shape=writes[0].shape), key=lambda x: x.nbytes)
+    return reads, writes
+
+
+def _launch(kernels: list[str], reads: list[Spec], writes: list[Spec], target: Target) -> Work:
+    cores = min(math.prod(target.grid), max(map(pages_in, (*reads, *writes))))
+    return streamed(kernels, reads, writes, cores, target)
+
+
+def _streams(kernel: str, call: Call, target: Target) -> list[Work]:
+    return [_launch([kernel], *_operands(call), target)]
+
+
+def _activation(activation: TtnnObject | None) -> list[str]:
+    if activation is None or not activation.args:
+        return []
+    name, *parameters = activation.args
+    return ["table" if name.name == "GELU" and any(parameters) else _ACTIVATIONS.get(name.name, "arithmetic")]
+
+
+def _elementwise(kernel: str, call: Call, target: Target) -> list[Work]:
+    reads, writes = _operands(call)
+    fused = [rate for activation in call.kwargs.get("activations", ()) for rate in _activation(activation)]
+    return [_launch([kernel, *fused] + ["broadcast"] * broadcasts(reads, writes[0]), reads, writes, target)]
+
+
+def _move(call: Call, target: Target) -> list[Work]:
+    """What cuts through tiles goes by way of row-major layout."""
+    reads, writes = _operands(call)
+    function, (args, kwargs) = FUNCTIONS[call.function], specs_of((call.args, call.kwargs))
+    path = function.path(*args, **function.own_arguments(kwargs)) or {}
+    if writes[0].layout is not TILE or not path.get("unaligned"):
+        return [_launch(["tilize"] * (len({x.layout for x in (*reads, *writes)}) > 1), reads, writes, target)]
+    rows, result = ([replace(x, layout=ROW_MAJOR) for x in part] for part in (reads, writes))
+    stages = (["tilize"], reads, rows), ([], rows, result), (["tilize"], result, writes)
+    return [_launch(*stage, target) for stage in stages]
+
+
+def _reorder(call: Call, target: Target) -> list[Work]:
+    (x,), (result,) = _operands(call)
+    keeps_tiles = sorted(x.shape[-2:]) == sorted(result.shape[-2:])
+    return [
+        _launch([] if x.layout is ROW_MAJOR else ["arithmetic" if keeps_tiles else "regroup"], [x], [result], target)
+    ]
+
+
+def _product(call: Call, target: Target) -> list[Work]:
+    a, b = specs_of(call.args)
+    result = call.results[0].spec
+    if call.kwargs.get("transpose_b"):
+        b = replace(b, shape=(*b.shape[:-2], b.shape[-1], b.shape[-2]))
+    product = Product(a, b, result, passes_of(call), *_activation(call.kwargs.get("activation")))
+    return [product_work(product, _chosen_by_ttnn(product, "core_grid" in call.kwargs, target), target)]
+
+
+def _chosen_by_ttnn(product: Product, has_grid: bool, target: Target) -> Blocking:
+    """Without a grid or shards, ttnn computes a batch one item at a time."""
+    folds_batch = has_grid or not product.a.memory.is_interleaved
+    rows, _, columns = product.sizes
+    rows *= product.items if folds_batch else 1
+    down, across = target.grid
+    if min(rows, columns) == 1 or max(rows, columns) > NARROW * min(rows, columns):
+        down, across = (1, down * across) if columns >= rows else (down * across, 1)
+    return product.on_grid(down, across, folds_batch)
+
+
+def _convolution(call: Call, target: Target) -> list[Work]:
+    """ttnn shards the image, gives each core the pixels around its own, and multiplies."""
+    image, result = call.kwargs["input_tensor"].spec, call.results[0].spec
+    lines, window_width = call.kwargs["kernel_size"]
+    channels, scheme = call.kwargs["in_channels"], option(call, "shard_layout")
+    shards = replace(image, memory=Memory.SHARDED)
+    inner = lines * tiles_of(window_width * channels) * TILE_SIZE  # groups are filled up with zeros
+    weights = Spec((inner, result.shape[-1]), option(call, "weights_dtype") or image.dtype, TILE, DRAM)
+    product = Product(shards, weights, result, passes_of(call), *_activation(option(call, "activation")))
+    down, across = target.grid if scheme and scheme.name == BLOCK else (math.prod(target.grid), 1)
+    blocking = product.on_grid(down, across, folds_batch=True)
+    before = [_launch([], [image], [shards], target)] * image.memory.is_interleaved
+    if max(lines, window_width, *call.kwargs.get("stride", ())) == 1:
+        return [*before, product_work(product, blocking, target)]
+    block_height = tiles_of(option(call, "act_block_h_override") or 0) or blocking.height
+    depth = math.ceil(tiles_of(inner) / (lines if across == 1 else across))
+    blocking = replace(blocking, depth=depth, weight_reads=math.ceil(blocking.height / block_height))
+    return [*before, _launch([], [shards], [shards], target), convolution_work(product, blocking, lines, target)]
+
+
+def _pool(call: Call, target: Target) -> list[Work]:
+    (image,), writes = _operands(call)
+    shards = replace(image, memory=Memory.SHARDED)
+    return [_launch([], [image], [shards], target), _launch(["other"], [shards], writes, target)]
+
+
+def _attention(call: Call, target: Target) -> list[Work]:
+    q, k, _ = specs_of(call.args)
+    mask, is_causal = specs_of(call.kwargs.get("attn_mask")), call.kwargs.get("is_causal", True)
+    chunks = option(call, "q_chunk_size") or TILE_SIZE, option(call, "k_chunk_size") or TILE_SIZE
+    work = dict(attention_work(q, k, mask, chunks, passes_of(call), is_causal, target))
+    if option(call, "exp_approx_mode") is False:
+        work["function"] = work["attention score"]
+    return [work]
+
+
+PRICES: dict[str, Callable[[Call, Target], list[Work]]] = {
+    **{kernel: partial(_elementwise, kernel) for kernel in ("arithmetic", "function", "gelu")},
+    **{kernel: partial(_streams, kernel) for kernel in ("norm", "softmax", "link", "other")},
+    "reduction": partial(_streams, "arithmetic"),
+    "move": _move,
+    "reorder": _reorder,
+    "product": _product,
+    "convolution": _convolution,
+    "pool": _pool,
+    "attention": _attention,
+}
