@@ -62,16 +62,16 @@ def _streams(kernel: str, call: Call, target: Target) -> list[Work]:
     return [_launch([kernel], *_operands(call), target)]
 
 
-def _activation(activation: TtnnObject | None) -> list[str]:
+def _activation(activation: TtnnObject | None) -> str | None:
     if activation is None or not activation.args:
-        return []
+        return None
     name, *parameters = activation.args
-    return ["table" if name.name == "GELU" and any(parameters) else _ACTIVATIONS.get(name.name, "arithmetic")]
+    return "table" if name.name == "GELU" and any(parameters) else _ACTIVATIONS.get(name.name, "arithmetic")
 
 
 def _elementwise(kernel: str, call: Call, target: Target) -> list[Work]:
     reads, writes = _operands(call)
-    fused = [rate for activation in call.kwargs.get("activations", ()) for rate in _activation(activation)]
+    fused = filter(None, map(_activation, call.kwargs.get("activations", ())))
     return [_launch([kernel, *fused] + ["broadcast"] * broadcasts(reads, writes[0]), reads, writes, target)]
 
 
@@ -83,8 +83,8 @@ def _move(call: Call, target: Target) -> list[Work]:
     if writes[0].layout is not TILE or not path.get("unaligned"):
         return [_launch(["tilize"] * (len({x.layout for x in (*reads, *writes)}) > 1), reads, writes, target)]
     rows, result = ([replace(x, layout=ROW_MAJOR) for x in part] for part in (reads, writes))
-    stages = (["tilize"], reads, rows), ([], rows, result), (["tilize"], result, writes)
-    return [_launch(*stage, target) for stage in stages]
+    untilize, tilize = _launch(["tilize"], reads, rows, target), _launch(["tilize"], result, writes, target)
+    return [untilize, _launch([], rows, result, target), tilize]
 
 
 def _reorder(call: Call, target: Target) -> list[Work]:
@@ -100,7 +100,7 @@ def _product(call: Call, target: Target) -> list[Work]:
     result = call.results[0].spec
     if call.kwargs.get("transpose_b"):
         b = replace(b, shape=(*b.shape[:-2], b.shape[-1], b.shape[-2]))
-    product = Product(a, b, result, passes_of(call), *_activation(call.kwargs.get("activation")))
+    product = Product(a, b, result, passes_of(call), _activation(call.kwargs.get("activation")))
     return [product_work(product, _chosen_by_ttnn(product, "core_grid" in call.kwargs, target), target)]
 
 
@@ -123,7 +123,7 @@ def _convolution(call: Call, target: Target) -> list[Work]:
     shards = replace(image, memory=Memory.SHARDED)
     inner = lines * tiles_of(window_width * channels) * TILE_SIZE  # groups are filled up with zeros
     weights = Spec((inner, result.shape[-1]), option(call, "weights_dtype") or image.dtype, TILE, DRAM)
-    product = Product(shards, weights, result, passes_of(call), *_activation(option(call, "activation")))
+    product = Product(shards, weights, result, passes_of(call), _activation(option(call, "activation")))
     down, across = target.grid if scheme and scheme.name == BLOCK else (math.prod(target.grid), 1)
     blocking = product.on_grid(down, across, folds_batch=True)
     before = [_launch([], [image], [shards], target)] * image.memory.is_interleaved
