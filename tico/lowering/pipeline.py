@@ -13,6 +13,7 @@ from tico.lowering.plan.schedule import drop_unused, move_transfers_to_the_ends
 from tico.lowering.select.driver import Driver
 from tico.lowering.select.formats import Formats
 from tico.lowering.select.overrides import Overrides
+from tico.lowering.select.refusals import Refusals
 from tico.program.settings import Settings
 from tico.program.steps import Program
 from tico.program.verifier import verify_program
@@ -20,16 +21,18 @@ from tico.support.gc_tuning import few_collections
 
 
 @few_collections()
-def lower(graph: Graph, settings: Settings, state: Mapping[str, Data] | None = None) -> Program:
+def lower(
+    graph: Graph, settings: Settings, state: Mapping[str, Data] | None = None, refusals: Refusals | None = None
+) -> Program:
     """The Program that runs `graph`, which has concrete shapes and is rewritten on the way.
 
     `state` is the model's, and gives each state its first value. What ttnn cannot run becomes a host step with a
-    reason, which the session may then refuse.
+    reason, which the session may then refuse. So does what is among `refusals`.
     """
     overrides = Overrides(graph, settings.formats) if settings.overrides else None
     fuse(graph, settings.precision)
     formats = Formats(graph, settings.precision, settings.target, overrides)
-    program = Driver(formats, settings.target).run(graph, state or {})
+    program = Driver(formats, settings.target, refusals or Refusals()).run(graph, state or {})
     program.guard = guard_of(graph, program)
     move_transfers_to_the_ends(program)
     drop_unused(program)

@@ -46,6 +46,8 @@ class Calls:
     def __init__(self) -> None:
         self.program = Program()
         self.source: Any = None
+        self.serves: Any = None
+        """The `node` of the calls that are added."""
         self._weights: dict[tuple[Hashable, Spec], DeviceTensor] = {}
         self.buffers = Buffers()
         # For a buffer whose padding was overwritten: the one tensor whose `fill` still holds.
@@ -77,7 +79,7 @@ class Calls:
         if function.spoils_fill and self._widest:
             args, kwargs = map_tensors((args, kwargs), self._with_own_padding)
         results = tuple(DeviceTensor(spec) for spec in specs)
-        call = Call(name, args, kwargs, results, self.source)
+        call = Call(name, args, kwargs, results, self.source, self.serves)
         self.program.steps.append(call)
         self._track_fill(call)
         return results[0] if len(results) == 1 else results

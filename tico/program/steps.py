@@ -106,6 +106,8 @@ class Call:
     kwargs: dict[str, Any]
     results: tuple[DeviceTensor, ...]
     source: Any = None
+    node: Any = None
+    """The Graph node that the call helps to compute. It has to run another way if ttnn refuses the call."""
 
     @property
     def operands(self) -> tuple[DeviceTensor, ...]:

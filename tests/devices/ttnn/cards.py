@@ -19,7 +19,8 @@ def open_device(device_id, **sizes):
     if os.environ.get("OPENING_SECONDS"):  # as ttnn does, it keeps Python's lock
         ctypes.PyDLL(None).sleep(int(os.environ["OPENING_SECONDS"]))
     opened.append((os.environ.get("TT_VISIBLE_DEVICES"), device_id))
-    return types.SimpleNamespace(arch=lambda: types.SimpleNamespace(name="BLACKHOLE"))
+    arch = types.SimpleNamespace(name="BLACKHOLE")
+    return types.SimpleNamespace(arch=lambda: arch, num_program_cache_entries=lambda: 0)
 
 
 def __getattr__(name):

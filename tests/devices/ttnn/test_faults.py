@@ -183,7 +183,7 @@ def test_a_full_device_says_so_and_keeps_nothing(mock, kind, left_free, message)
     x = torch.ones(512, 512)
     model = converted(nn.Sequential(*(nn.Linear(512, 512) for _ in range(4))), x)
     before, taken = memory(mock, "DRAM").total_bytes_allocated_per_bank, ballast(mock, kind, left_free)
-    with pytest.raises(DeviceError, match=message) as kept, tico.load(model, "mock") as session:
+    with pytest.raises(DeviceError, match=message) as kept, tico.load(model, "mock", fallback=False) as session:
         session(x)
     mock.deallocate(taken)
     assert kept.value and memory(mock, "DRAM").total_bytes_allocated_per_bank == before

@@ -81,7 +81,7 @@ def test_the_device_is_closed_after_an_error_or_ctrl_c(mlp, mock, monkeypatch, r
         raise raised
 
     monkeypatch.setattr(mock.ttnn, "sin", fail)
-    with pytest.raises(seen), tico.load(mlp, device="mock") as session:
+    with pytest.raises(seen), tico.load(mlp, device="mock", fallback=False) as session:
         session(X)
     assert mock.handle is None
 

@@ -7,16 +7,19 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 from tico import lowering
 from tico.devices.backend import Backend, Options
 from tico.devices.ttnn.device import Device, warn
+from tico.devices.ttnn.execution.failures import CallRefused
 from tico.devices.ttnn.execution.mesh_runner import MeshRunner
 from tico.devices.ttnn.execution.runner import NEEDS_RESET, ProgramRunner
 from tico.devices.ttnn.execution.store import Store, Watcher
 from tico.errors import DeviceError, TicoError
 from tico.ir import Graph, Model
-from tico.lowering.mesh import lower_for_mesh
+from tico.lowering.mesh import MeshProgram, lower_for_mesh
+from tico.lowering.select.refusals import Refusals
 from tico.program.figures import host_lines, listed
 from tico.program.steps import Program
 
@@ -39,22 +42,27 @@ class ProgramBackend(Backend):
         raise NotImplementedError
 
     def prepare(self, graph: Graph) -> ProgramRunner:
-        if self.options.chips > 1:
-            return self._prepare_for_mesh(graph)
-        program = lowering.lower(graph, self.options, self.model.state)
-        self._announce(program)
+        refusals = Refusals()
+        replan = partial(self._lower_without, graph.copy(), refusals) if self.options.fallback else None
+        lowered = self._lower(graph, refusals)
         with self.device.claimed():
-            runner = ProgramRunner(program, self._store, self.options)
+            if self.options.chips > 1:
+                runner: ProgramRunner = MeshRunner(lowered, self._store, self.options, replan)
+            else:
+                runner = ProgramRunner(lowered.program, self._store, self.options, replan)
         self._runners.add(runner)
         return runner
 
-    def _prepare_for_mesh(self, graph: Graph) -> ProgramRunner:
-        lowered = lower_for_mesh(graph, self.options, self.model.state)
+    def _lower(self, graph: Graph, refusals: Refusals) -> MeshProgram:
+        if self.options.chips > 1:
+            lowered = lower_for_mesh(graph, self.options, self.model.state, refusals)
+        else:
+            lowered = MeshProgram(lowering.lower(graph, self.options, self.model.state, refusals))
         self._announce(lowered.program)
-        with self.device.claimed():
-            runner = MeshRunner(lowered, self._store, self.options)
-        self._runners.add(runner)
-        return runner
+        return lowered
+
+    def _lower_without(self, graph: Graph, refusals: Refusals, error: CallRefused) -> Program | None:
+        return self._lower(graph.copy(), refusals).program if refusals.add(error.call, error.reason) else None
 
     @contextmanager
     def watching_calls(self, watcher: Watcher) -> Iterator[None]:

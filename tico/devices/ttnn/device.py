@@ -34,6 +34,7 @@ RESET_ADVICE = (
 )
 
 _GRACE_SECONDS = 1.0
+_MOST_IDLE_PROGRAMS = 128
 
 
 class DeviceLost(DeviceError):
@@ -81,6 +82,10 @@ class Device(ABC):
         """The thread of a run that timed out."""
         self.generation = 0
         """Moves on whenever a lasting buffer may have been allocated, which an older trace could overwrite."""
+        self.cache_epoch = 0
+        """Moves on whenever ttnn's program cache is emptied."""
+        self.idle_programs = 0
+        """How many in that cache were made for Programs that have been closed."""
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -168,6 +173,24 @@ class Device(ABC):
     def launch_count(self) -> int | None:
         """ttnn's own counter of device operations, where there is one."""
         return None
+
+    def cached_programs(self) -> int:
+        """The size of ttnn's program cache, which gains an entry for each call with new shapes and never drops one."""
+        return 0
+
+    def clear_programs(self) -> None:  # noqa: B027
+        """Empty that cache. Every trace is then invalid."""
+
+    def trim_programs(self) -> None:
+        """Bound the cache, between two runs.
+
+        ttnn can only drop all programs. That waits until most are idle, so that building the others again costs no
+        more than building the idle ones did.
+        """
+        if self.idle_programs > _MOST_IDLE_PROGRAMS and 2 * self.idle_programs > self.cached_programs():
+            self.cache_epoch += 1
+            self.idle_programs = 0
+            self.clear_programs()
 
     def close(self) -> None:  # noqa: B027
         """Give up one session's share of the device."""

@@ -12,6 +12,7 @@ from tico.ir import Data, Graph, rewrite
 from tico.lowering.mesh.data_parallel import Batch, split_batch
 from tico.lowering.mesh.tensor_parallel import split_weights
 from tico.lowering.pipeline import lower
+from tico.lowering.select.refusals import Refusals
 from tico.program.listing import format_program
 from tico.program.per_chip import Shards
 from tico.program.settings import Settings
@@ -29,13 +30,15 @@ class MeshProgram:
     """Those of the Program's weights that differ from chip to chip. Their recipes give Shards."""
 
 
-def lower_for_mesh(graph: Graph, settings: Settings, state: Mapping[str, Data] | None = None) -> MeshProgram:
+def lower_for_mesh(
+    graph: Graph, settings: Settings, state: Mapping[str, Data] | None = None, refusals: Refusals | None = None
+) -> MeshProgram:
     chips = settings.chips
     rewrite(graph, [fold_lazily, matmul_to_linear, drop_gather_in_order])
     if settings.parallel == "data":
         local, batch = split_batch(graph, chips)
-        return MeshProgram(lower(local, settings, state), batch)
-    return _merged([lower(split_weights(graph, chip, chips), settings, state) for chip in range(chips)])
+        return MeshProgram(lower(local, settings, state, refusals), batch)
+    return _merged([lower(split_weights(graph, chip, chips), settings, state, refusals) for chip in range(chips)])
 
 
 def _merged(programs: list[Program]) -> MeshProgram:

@@ -16,6 +16,7 @@ from tico.lowering.select.formats import Formats
 from tico.lowering.select.layouts import note_preferred_layouts
 from tico.lowering.select.lowerer import Lowerer
 from tico.lowering.select.nonfinite import RESTORES
+from tico.lowering.select.refusals import Refusals
 from tico.lowering.select.registry import RULES, Rule
 from tico.program.calls import Refused, written_operand
 from tico.program.specs import TILE, Spec
@@ -36,8 +37,9 @@ def _restore_nan(tt: Lowerer, *operands: Value, **attrs: Any) -> Value:
 
 
 class Driver:
-    def __init__(self, formats: Formats, target: Target) -> None:
+    def __init__(self, formats: Formats, target: Target, refusals: Refusals) -> None:
         self.tt = Lowerer(formats, target, self._lower_pieces)
+        self._refusals = refusals
         self._may_use_host = True
 
     def run(self, graph: Graph, initial: Mapping[str, Data]) -> Program:
@@ -106,8 +108,14 @@ class Driver:
             for value in node.outputs:
                 self.tt.bind(value, HostTensor(value.static_shape, str(value.dtype), constant=partial(_empty, value)))
             return
+        rules = self._rules_for(node)
+        if self._may_use_host and (known := self._refusals.of(node)) is not None:
+            if node.op.name in ops.BY_NAME:
+                return self._run_on_host(node, str(known), known.call)
+            # The CPU has no fused operators. The last rule of each writes it in ordinary ones.
+            rules = [Rule(separate_activation)] if "activation" in node.attrs else rules[-1:]
         reasons, calls = [], []
-        for rule in self._rules_for(node):
+        for rule in rules:
             try:
                 return self._apply(rule, node)
             except Refused as refusal:
@@ -122,8 +130,9 @@ class Driver:
 
     def _apply(self, rule: Rule, node: Node) -> None:
         tt = self.tt
-        outer = tt.node, tt.source, tt.layout, tt.g, self._may_use_host
+        outer = tt.node, tt.source, tt.layout, tt.g, tt.serves, self._may_use_host
         tt.node, tt.source, tt.layout, tt.g = node, node.source, rule.layout, FoldingBuilder(node.source)
+        tt.serves = node if self._may_use_host else tt.serves
         # One host step for the operator is better than several for its pieces, but the CPU has no fused operators.
         self._may_use_host &= node.op.name not in ops.BY_NAME
         try:
@@ -144,7 +153,7 @@ class Driver:
             tt.lowered.update(tt.g.nodes)
             raise
         finally:
-            tt.node, tt.source, tt.layout, tt.g, self._may_use_host = outer
+            tt.node, tt.source, tt.layout, tt.g, tt.serves, self._may_use_host = outer
 
     def _run_on_host(self, node: Node, reason: str, refused: Call | None) -> None:
         tt = self.tt

@@ -41,6 +41,9 @@ class StandIn(worker.Worker):
     def deallocate(self, tensor):
         tensor.data = None
 
+    def cached_programs(self):
+        return 0
+
     def launch_count(self):
         return len(self._objects)
 

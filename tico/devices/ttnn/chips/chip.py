@@ -265,5 +265,12 @@ class TtnnDevice(Device):
     def synchronize(self) -> None:
         self.ttnn.synchronize_device(self.handle)
 
+    def cached_programs(self) -> int:
+        return self.handle.num_program_cache_entries()
+
+    def clear_programs(self) -> None:
+        self.synchronize()
+        self.handle.clear_program_cache()
+
     def launch_count(self) -> int | None:
         return self.ttnn._ttnn.get_device_operation_id()

@@ -63,6 +63,7 @@ class Emulated:
 class Trace:
     actions: list[Callable[[], None]] = field(default_factory=list)
     allocated_later: WeakSet[Emulated] = field(default_factory=WeakSet)
+    has_programs: bool = True
 
 
 class Emulator(Device):
@@ -76,6 +77,8 @@ class Emulator(Device):
         self.arch = arch
         self.capturing: Trace | None = None
         self._traces: list[Trace] = []
+        self.programs: set[object] = set()
+        """A token for each call that has run, in place of ttnn's program cache."""
 
     def bind(self, call: Call) -> tuple[Callable[..., Any], list[Any], dict[str, Any]]:
         return _BoundCall(self, call), list(call.args), dict(call.kwargs)
@@ -123,6 +126,8 @@ class Emulator(Device):
     def replay(self, trace: Trace) -> None:
         if trace not in self._traces:
             raise Fault("the trace was released")
+        if not trace.has_programs:
+            raise Fault("the trace's programs are no longer cached")
         # A replay writes where its temporaries lay, and a later buffer may lie there now.
         for tensor in trace.allocated_later:
             if tensor.buffer.contents:
@@ -132,6 +137,14 @@ class Emulator(Device):
 
     def release_trace(self, trace: Trace) -> None:
         self._traces.remove(trace)
+
+    def cached_programs(self) -> int:
+        return len(self.programs)
+
+    def clear_programs(self) -> None:
+        self.programs.clear()
+        for trace in self._traces:
+            trace.has_programs = False
 
     def _forbid_in_capture(self, what: str) -> None:
         if self.capturing is not None:
@@ -177,13 +190,13 @@ class _BoundCall:
         self._written, self._shared = written_operand(call), shared_operand(call)
         # Rounding such a result would cost more than the call. A number among the arguments does need it.
         self._only_moves = self._function.exact and not any(isinstance(item, int | float) for item in call.args)
-        self._has_run = False
+        self._program = object()
 
     def __call__(self, *args: Any, return_weights_and_bias: bool = False, **kwargs: Any) -> Any:
         device, call = self._device, self._call
-        if device.capturing is not None and not self._has_run:
+        if device.capturing is not None and self._program not in device.programs:
             raise Fault("a call must have run once before a trace captures it")
-        self._has_run = True
+        device.programs.add(self._program)
         pairs = (*zip(call.args, args), *((call.kwargs[key], item) for key, item in kwargs.items()))
         operands = dict(pair for planned, given in pairs for pair in _handles(planned, given))
         if self._written is not None:

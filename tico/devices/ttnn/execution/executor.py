@@ -5,7 +5,7 @@ Each step is resolved once into an action on a list of slots, one for each tenso
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import count
@@ -18,7 +18,7 @@ from tico import kernels
 from tico.devices.ttnn.device import reason_of
 from tico.devices.ttnn.execution import transfers
 from tico.devices.ttnn.execution.binding import Action, CallRows, Slots, release_row, rows_of, run_rows
-from tico.devices.ttnn.execution.failures import advice_on, drop_locals
+from tico.devices.ttnn.execution.failures import advice_on, drop_locals, failure_of
 from tico.devices.ttnn.execution.store import Kept, Store
 from tico.errors import DeviceError, InputError, TicoError
 from tico.program.buffers import Buffers
@@ -66,7 +66,8 @@ class Executor:
     def __init__(self, program: Program, store: Store, blind: bool = False) -> None:
         self.program = program = store.device.adapted(program)
         self.device = store.device
-        self.is_warm = False
+        self._warm_in: int | None = None
+        self._programs: Counter[int] = Counter()  # for each epoch of ttnn's program cache, how many this has added
         self.current: Step | None = None
         """The step that a run with a hook is at, for whoever watches the clock."""
         self._store = store
@@ -96,15 +97,35 @@ class Executor:
                 f"{reason_of(error)}{advice_on(error)}"
             ) from error
 
+    @property
+    def is_warm(self) -> bool:
+        """Whether every call has run, and ttnn still has its program."""
+        return self._warm_in == self.device.cache_epoch
+
+    def take_as_warm(self) -> None:
+        self._warm_in = self.device.cache_epoch
+
     def __call__(self, inputs: Sequence[torch.Tensor], hook: Hook | None = None) -> list[torch.Tensor]:
         slots = self.start(inputs)
-        self.device.generation += not self.is_warm
         try:
-            self.run(self.plan, slots, hook)
-            self.is_warm = True
+            if self.is_warm:
+                self.run(self.plan, slots, hook)
+            else:
+                self._warm_up(slots, hook)
             return self.finish(slots)
         finally:
             slots.clear()  # or a traceback would keep device memory
+
+    def _warm_up(self, slots: Slots, hook: Hook | None) -> None:
+        device = self.device
+        device.generation += 1
+        device.trim_programs()
+        epoch, before = device.cache_epoch, device.cached_programs()
+        try:
+            self.run(self.plan, slots, hook)
+        finally:
+            self._programs = Counter({epoch: self._programs[epoch] + device.cached_programs() - before})
+        self._warm_in = epoch
 
     def may_write_states(self) -> None:
         """Say that the steps may run where nobody sees them: in a trace, or in a run that was given up."""
@@ -115,6 +136,7 @@ class Executor:
         """Let go of the weights now, whoever still refers to this object."""
         for held in (self._at_start, self._kept, self.plan, self._rows):
             held.clear()
+        self.device.idle_programs += self._programs.pop(self.device.cache_epoch, 0)
 
     def start(self, inputs: Sequence[torch.Tensor]) -> Slots:
         slots = self._at_start.copy()
@@ -158,7 +180,10 @@ class Executor:
             place = format_source(step.source)
             return InputError(f"{error}\n  used at {place}  {step.source.text}".rstrip() if place else str(error))
         where = "The host" if isinstance(step, HostStep) else f"The {self.device.name} device"
-        return DeviceError(f"{where} could not run a step: {reason_of(error)}\n  in {describe(step)}{advice_on(error)}")
+        message = f"{where} could not run a step: {reason_of(error)}\n  in {describe(step)}{advice_on(error)}"
+        if isinstance(step, Call) and self._warm_in is None:
+            return failure_of(step, error, message)
+        return DeviceError(message)
 
     def read(self, tensor: Tensor, slots: Slots) -> torch.Tensor:
         """A live tensor's numbers. A weight's are made again, since it may be large, or not on the device at all."""

@@ -6,6 +6,8 @@ import re
 import traceback
 
 from tico.devices.ttnn.device import reason_of
+from tico.errors import DeviceError
+from tico.program.steps import Call
 
 _ADVICE = {
     r"Out of Memory.* DRAM buffer": (
@@ -18,6 +20,23 @@ _ADVICE = {
     ),
     r"can't allocate memory|bad_alloc|MemoryError": "The host's memory is full. Use a smaller batch or input.",
 }
+_NOT_THE_CALLS_FAULT = r"(?i)Out of Memory.* DRAM buffer|can't allocate memory|bad_alloc|timed? ?out|\bh[au]ng"
+
+
+class CallRefused(DeviceError):
+    """ttnn turned a call down before it started it, and the device is as usable as before."""
+
+    call: Call
+    reason: str
+
+
+def failure_of(call: Call, error: Exception, message: str) -> DeviceError:
+    """The error for a call's first run. ttnn's checks and its compiler both raise RuntimeError."""
+    if not isinstance(error, RuntimeError) or re.search(_NOT_THE_CALLS_FAULT, reason_of(error)):
+        return DeviceError(message)
+    refusal = CallRefused(message)
+    refusal.call, refusal.reason = call, " ".join(reason_of(error).split())
+    return refusal
 
 
 def advice_on(error: Exception) -> str:

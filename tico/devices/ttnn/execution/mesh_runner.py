@@ -10,7 +10,7 @@ import torch
 
 from tico.devices.backend import Observer, Options
 from tico.devices.ttnn.execution.executor import Hook
-from tico.devices.ttnn.execution.runner import ProgramRunner
+from tico.devices.ttnn.execution.runner import ProgramRunner, Replan
 from tico.devices.ttnn.execution.store import Store
 from tico.errors import DeviceError
 from tico.lowering.mesh import MeshProgram
@@ -20,8 +20,8 @@ from tico.program.per_chip import Shards, on_chip
 
 
 class MeshRunner(ProgramRunner):
-    def __init__(self, lowered: MeshProgram, store: Store, options: Options) -> None:
-        super().__init__(lowered.program, store, options)
+    def __init__(self, lowered: MeshProgram, store: Store, options: Options, replan: Replan | None = None) -> None:
+        super().__init__(lowered.program, store, options, replan)
         self._lowered = lowered
         self._options = options
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 
 from tico.devices.backend import Observer, Options, Runner
 from tico.devices.ttnn.execution.executor import Executor, Hook, Read
+from tico.devices.ttnn.execution.failures import CallRefused
 from tico.devices.ttnn.execution.guard import check_guard
 from tico.devices.ttnn.execution.store import Store
 from tico.devices.ttnn.execution.tracing import Replayer, traceable
@@ -27,16 +29,28 @@ from tico.program.target import target_of
 
 NEEDS_RESET = "The model's state may be half updated: call reset() before the next run."
 
+Replan = Callable[[CallRefused], Program | None]
+"""Gives a Program that does without the refused call, if there is one."""
+
 
 class ProgramRunner(Runner):
-    def __init__(self, program: Program, store: Store, options: Options) -> None:
-        self.program = traceable(program) if options.trace else program
+    def __init__(self, program: Program, store: Store, options: Options, replan: Replan | None = None) -> None:
         self._store = store
         self._device = store.device
         self._timeout = options.timeout
         self._formats = options.formats
-        self._executor: Executor | None = Executor(self.program, store)
-        self._replayer = Replayer(self._executor) if options.trace else None
+        self._traces = options.trace
+        self._replan = replan
+        self._executor: Executor | None = None
+        self._replayer: Replayer | None = None
+        self._adopt(program)
+
+    def _adopt(self, program: Program) -> None:
+        program = traceable(program) if self._traces else program
+        executor = Executor(program, self._store)  # first, so that the weights which both use stay on the device
+        self.close()
+        self.program, self._executor = program, executor
+        self._replayer = Replayer(executor) if self._traces else None
         self._prepares = any(FUNCTIONS[call.function].prepares for call in program.calls)
         self._launches: int | None = None
 
@@ -46,23 +60,38 @@ class ProgramRunner(Runner):
         return self.run(inputs, _hook_for(observer) if observer else None)
 
     def run(self, inputs: Sequence[torch.Tensor], hook: Hook | None = None) -> list[torch.Tensor]:
-        """With a `hook`, which sees every step, no trace is used."""
+        """With a `hook`, which sees every step, no trace is used and nothing falls back."""
         with self._device.claimed():
-            executor = self.open_executor()
+            self.open_executor()
             inputs = [tensor.detach() if getattr(tensor, "requires_grad", False) else tensor for tensor in inputs]
             if self._store.is_torn:
                 raise DeviceError(f"An earlier call failed part-way. {NEEDS_RESET}")
             if self.program.guard.limits:
                 each(check_guard, self.program.guard, inputs)
-            if self._replayer is not None and hook is None and self._store.watcher is None:
-                return self._guarded(executor, self._replayer, inputs, None)
-            return self._counted(executor, inputs, hook)
+            if hook is not None or self._store.watcher is not None:
+                return self._counted(self.open_executor(), inputs, hook)
+            while True:
+                try:
+                    if self._replayer is not None:
+                        return self._guarded(self.open_executor(), self._replayer, inputs, None)
+                    return self._counted(self.open_executor(), inputs, None)
+                except CallRefused as error:
+                    # A run that has changed a state cannot be made again, but the one after reset() can fall back.
+                    if not self._fall_back(error) or (self.program.states and self._store.state_written.is_set()):
+                        raise
 
     def report(self) -> dict[str, Any]:
+        counts_launches = self._device.launch_count() is not None
+        while counts_launches and self._launches is None:  # first, as that run may fall back
+            try:
+                self._count_launches()
+            except CallRefused as error:
+                if not self._fall_back(error):
+                    raise
         figures = {"arch": self._device.arch, "precision": dict(self._formats), **figures_of(self.program)}
         figures["unconfirmed"] = ledger.unconfirmed(self.program, self._device.arch, self._device.ttnn_version)
-        if self._device.launch_count() is not None:
-            figures["launches"] = self._launches if self._launches is not None else self._count_launches()
+        if counts_launches:
+            figures["launches"] = self._launches
         target = target_of(self._device.arch)
         figures["roofline"] = roofline(self.program, target, self._launches)
         figures["estimate"] = estimate(self.program, target)
@@ -84,6 +113,13 @@ class ProgramRunner(Runner):
             raise DeviceError("The session is closed. Open another with tico.load().")
         return self._executor
 
+    def _fall_back(self, error: CallRefused) -> bool:
+        program = self._replan(error) if self._replan else None
+        if program is not None:
+            with self._device.claimed():
+                self._adopt(program)
+        return program is not None
+
     def _guarded(self, executor: Executor, run: Any, inputs: Sequence[torch.Tensor], hook: Hook | None) -> Any:
         if self._timeout is None:
             return run(inputs, hook)
@@ -98,16 +134,16 @@ class ProgramRunner(Runner):
             self._launches = (self._device.launch_count() or 0) - before
         return outputs
 
-    def _count_launches(self) -> int:
+    def _count_launches(self) -> None:
         """Run on zeros until a warm run has been counted, leaving the state as it is."""
         with self._device.claimed():
             is_warm = self.open_executor().is_warm
             executor = Executor(replace(self.program, outputs=[]), self._store, blind=True)
-            executor.is_warm = is_warm
-            with self._store.restoring():
+            if is_warm:
+                executor.take_as_warm()
+            with closing(executor), self._store.restoring():
                 while self._launches is None:
                     self._counted(executor, [], None)
-        return self._launches
 
 
 def _hook_for(observer: Observer) -> Hook:

@@ -91,6 +91,13 @@ class Simulator(Device):
     def launch_count(self) -> int | None:
         return self._channel.request("launch_count")
 
+    def cached_programs(self) -> int:
+        return 0 if self.is_lost else self._channel.request("cached_programs")
+
+    def clear_programs(self) -> None:
+        if not self.is_lost:
+            self._channel.request("clear_programs")
+
     def abandon(self, run: threading.Thread) -> None:
         super().abandon(run)
         self.end("A run on the simulator was given up, and the simulator has been ended.")
