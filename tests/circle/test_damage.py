@@ -17,7 +17,7 @@ from tests.fuzz.files import Parts, Sketch, resealed
 from tests.fuzz.mutations import mutate
 from tests.fuzz.target import SEEDS, STORED, exercise
 from tests.support import Function
-from tico.circle import FORMAT_VERSION, read_model
+from tico.circle import read_model
 from tico.jobs.describe import describe_file
 from tico_schema import circle as schema
 
@@ -64,7 +64,7 @@ def test_a_folder_is_named(tmp_path):
 
 @pytest.mark.parametrize("seal", [resealed, bytes])
 def test_a_newer_format_says_so_whatever_else_has_changed(seal):
-    newer = STATE.replace(b'"format":%d,"entries"' % FORMAT_VERSION, b'"format":9,"changed"')
+    newer = STATE.replace(b'"format":1,"entries"', b'"format":9,"changed"')
     with pytest.raises(tico.FileFormatError, match=r"newer format version 9.*Upgrade tt-export"):
         opened(seal(newer))
 

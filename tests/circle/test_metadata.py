@@ -17,7 +17,7 @@ TENSOR = ["tensor", 0, [], []]
 
 def changed(name, way, value):
     """`way` starts in the first entry, or with a slash at the top."""
-    parts = Parts(next((STORED / "v1").rglob(name if "." in name else f"{name}.circle")).read_bytes())
+    parts = Parts(min(STORED.glob(f"v*/**/{name}" + ".circle" * ("." not in name))).read_bytes())
     *keys, last = [int(key) if key.isdigit() else key for key in way.lstrip("/").split("/")]
     reduce(getitem, keys, parts.notes if way[0] == "/" else parts.notes["entries"][0])[last] = value
     return memoryview(parts.packed())
@@ -66,6 +66,9 @@ def changed(name, way, value):
         ("precision", "/settings/precision/formats", ["bfp8"], "wrong kind"),
         ("llama", "/settings/generation/cache_size", "40", "cache_size"),
         ("llama", "/settings/generation/stop_tokens", 2, "stop_tokens"),
+        ("optional", "defaults/0/0", 2, "no argument"),
+        ("optional", "defaults/0/1", 2**70, "wrong kind"),
+        ("optional", "defaults", [[0, 0], [1, 1]], "no other input gives"),
         ("halves.tflite", "halves/inputs/0/0", 9, "half float"),
         ("halves.tflite", "halves/outputs/0/1", "int8", "half float"),
     ],

@@ -71,6 +71,12 @@ def test_a_stored_file_for_litert_has_its_half_floats_back():
         torch.testing.assert_close([model(*inputs)], expected)
 
 
+def test_a_stored_optional_input_may_be_left_out():
+    model = tico.CircleModel.load(path := ROOT / "tests/stored/v2/optional.circle")
+    (x, _), expected = next(calls(path))
+    torch.testing.assert_close([model(x)], expected)
+
+
 def _filled_keys(item):
     if isinstance(item, dict):
         yield from (key for key, part in item.items() if part)

@@ -6,12 +6,10 @@ import pytest
 
 import tico
 from tests.support import ROOT
-from tico.circle import FORMAT_VERSION
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-def test_a_stored_language_model_gives_its_tokens(version):
-    path = ROOT / f"tests/stored/v{version}/generation/llama.circle"
+@pytest.mark.parametrize("path", sorted(ROOT.glob("tests/stored/v*/generation/*.circle")))
+def test_a_stored_language_model_gives_its_tokens(path):
     expected = json.loads(path.with_suffix(".json").read_text())
     with tico.load(path, "cpu") as session:
         assert session.entries == ("prefill", "decode")

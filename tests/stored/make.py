@@ -14,7 +14,6 @@ from torch.utils._pytree import tree_leaves
 
 import tico
 from tests.support import Function
-from tico.circle import FORMAT_VERSION
 from tico.program import precision
 from tico.runtime.circle_model import open_model
 
@@ -52,7 +51,7 @@ def cases():
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    folder = Path(__file__).with_name(f"v{FORMAT_VERSION}")
+    folder = Path(__file__).with_name("v1")
     folder.mkdir(exist_ok=True)
     for name, module, calls, dynamic_shapes in cases():
         if not (path := folder / f"{name}.circle").exists():

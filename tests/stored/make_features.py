@@ -17,7 +17,6 @@ from torch.utils._pytree import tree_leaves
 
 import tico
 from tests.support import Function
-from tico.circle import FORMAT_VERSION
 
 Pair = namedtuple("Pair", "low high")
 
@@ -154,7 +153,7 @@ def store_calls(folder):
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    folder = Path(__file__).with_name(f"v{FORMAT_VERSION}")
+    folder = Path(__file__).with_name("v1")
     for name, module, make, dynamic_shapes in cases():
         model = tico.convert(module, make(0), dynamic_shapes=dynamic_shapes)
         store(folder / f"{name}.circle", model, [(make(call), module) for call in range(2)])

@@ -8,10 +8,9 @@ from pathlib import Path
 
 import tico
 from tests.generation import tiny
-from tico.circle import FORMAT_VERSION
 
 if __name__ == "__main__":
-    path = Path(__file__).with_name(f"v{FORMAT_VERSION}") / "generation" / "llama.circle"
+    path = Path(__file__).with_name("v1") / "generation" / "llama.circle"
     if not path.exists():
         sizes = dict(hidden_size=8, intermediate_size=8, head_dim=4, num_hidden_layers=1, initializer_range=0.7)
         module, tokenizer = tiny.model("llama", **sizes), tiny.tokenizer(tiny.TEMPLATE)

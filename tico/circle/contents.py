@@ -16,7 +16,8 @@ from tico.errors import FileFormatError
 from tico.ir.data import Blob
 from tico.ir.ops.declare import expect
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The newest that we read. A file is written with the lowest version that holds it."""
 CIRCLE, TFLITE = b"CIR0", b"TFL3"
 
 DESCRIPTION = "tt-export"

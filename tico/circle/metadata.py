@@ -19,6 +19,10 @@ def _is_index(item: Any) -> bool:
     return type(item) is int and item >= 0
 
 
+def _is_bit(item: Any) -> bool:
+    return type(item) is int and item in (0, 1)
+
+
 def _is_dtype(item: Any) -> bool:
     return any(item == dtype.value for dtype in DType)
 
@@ -40,6 +44,7 @@ _ENTRY = {
     "sources": [_is_index],
     "spans": [(str, dict, [_is_index], [_is_index])],
     "halves?": {"inputs": [(_is_index, _is_dtype)], "outputs": [(_is_index, _is_dtype)]},
+    "defaults?": [(_is_index, _is_bit)],
 }
 _GENERATION = {
     "cache_size": _is_index,
@@ -55,6 +60,9 @@ NOTES_FORM = {
     "assets": _STORED,
     "settings": {"precision?": {"formats": Each(str)}, "generation?": _GENERATION},
 }
+
+_SINCE_VERSION = {"defaults": 2}
+"""Keys of an entry or of the settings that an earlier release would pass over, though they change what a call gives."""
 
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _STEPS = {**dict.fromkeys(b"[{", 1), **dict.fromkeys(b"]}", -1)}
@@ -80,6 +88,11 @@ def _misfit(item: Any, form: Any) -> str | None:
         if (way := _misfit(part, inner)) is not None:
             return f"[{key!r:.60}]{way}"
     return None
+
+
+def version_needed(notes: dict[str, Any]) -> int:
+    keys = (key for part in (*notes["entries"], notes["settings"]) for key in part)
+    return max((_SINCE_VERSION.get(key, 1) for key in keys), default=1)
 
 
 def _depth(text: bytes) -> int:

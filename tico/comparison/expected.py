@@ -16,7 +16,7 @@ from torch.utils import _pytree as pytree
 
 from tico.errors import ExportError, InputError
 from tico.ir import Entry, Model, Tree
-from tico.runtime.inputs import as_tensor
+from tico.runtime.inputs import as_tensor, with_defaults
 from tico.runtime.structure import bind, flatten
 from tico.support.arguments import Examples
 from tico.support.files import PathLike, map_file, writing
@@ -164,7 +164,8 @@ def _listed(names: Sequence[str] | Results) -> str:
 def load_golden(path: PathLike, entry: Entry) -> Expected:
     tensors, noise = _read_golden(os.fspath(path))
     inputs, names = _under("input/", tensors), [value.name for value in entry.graph.inputs]
-    if set(inputs) != set(names):
+    required = {name for place, name in enumerate(names) if place not in entry.defaults}
+    if not required <= set(inputs) <= set(names):
         raise InputError(
             f"{os.fspath(path)} has the inputs {_listed(inputs)}, and the model takes {_listed(names)}. "
             "Use the golden file that was written with this model."
@@ -175,4 +176,4 @@ def load_golden(path: PathLike, entry: Entry) -> Expected:
             raise StructureDiffers(
                 f"PyTorch gave {_listed(results)}, and the file gives {_listed(entry.output_names)}."
             )
-    return Expected([inputs[name] for name in names], calls, noise)
+    return Expected(with_defaults(entry, {names.index(name): x for name, x in inputs.items()}), calls, noise)

@@ -10,7 +10,7 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from tico.errors import ExportError
-from tico.ir import Parameter, Tree
+from tico.ir import Entry, Parameter, Tree
 
 
 def constant(item: Any) -> Tree:
@@ -62,6 +62,12 @@ def parameters_of(program: ExportedProgram, leaves: Sequence[Tree], positional: 
             break
         parameters.append(Parameter(name, keywords.pop(name)))
     return parameters + [Parameter(name, tree, keyword_only=True) for name, tree in keywords.items()]
+
+
+def make_optional(entry: Entry, defaults: Mapping[str, int]) -> None:
+    """Let a call leave these arguments out. One with a dynamic size that no other input has stays required."""
+    entry.defaults = {p.tree.value: defaults[p.name] for p in entry.parameters if p.name in defaults}
+    entry.defaults = {place: fill for place, fill in entry.defaults.items() if entry.can_size(place)}
 
 
 def _paths(tree: Tree, path: tuple[str, ...]) -> Iterator[tuple[int, tuple[str, ...]]]:

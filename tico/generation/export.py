@@ -1,12 +1,14 @@
 """`tico.convert_for_generation`."""
 
+import inspect
+import warnings
 from collections.abc import Collection
 from dataclasses import asdict
 from typing import Any
 
 import torch
 
-from tico.errors import InputError
+from tico.errors import InputError, TicoWarning
 from tico.export.methods import convert_methods
 from tico.generation.probing import InFloat32, ordinary_tokens
 from tico.generation.settings import TOKENIZER, TOPIC, Settings
@@ -36,6 +38,7 @@ def convert_for_generation(
         disable, trace_passes: As in `tico.convert`.
     """
     _require_causal(model)
+    _warn_of_other_media(model)
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise InputError(
             f"{type(tokenizer).__name__} cannot travel in a file. Pass a tokenizer of transformers that has a "
@@ -66,6 +69,13 @@ def _require_causal(model: Any) -> None:
         raise InputError(f"{type(model).__name__} is in training mode. Call .eval() first.")
     if others := set(getattr(model.config.get_text_config(), "layer_types", None) or ()) - _PLAIN_LAYERS:
         raise refusal(model, f"its {min(others)} layers need more than a key-value cache")
+
+
+def _warn_of_other_media(model: Any) -> None:
+    takes = inspect.signature(model.forward).parameters
+    if media := [name for name in takes if name.startswith(("pixel_values", "input_features", "input_values"))]:
+        message = f"{type(model).__name__} also takes {media[0]}, and its file for generation is text only"
+        warnings.warn(f"{message}: it holds the language model, and sees no image or sound.", TicoWarning, stacklevel=3)
 
 
 def _cache_size(config: Any, asked: int | None) -> int:

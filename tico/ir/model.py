@@ -58,6 +58,20 @@ class Entry:
     """For an input that the call changes, the output that holds its new value."""
     conditions: list[Dim] = field(default_factory=list)
     """Expressions in the dynamic dimensions that must not be negative: what the capture assumed beyond the ranges."""
+    defaults: dict[int, int] = field(default_factory=dict)
+    """For an input that a call may leave out, the number that then fills it. The other inputs give its sizes."""
+
+    def sizing_inputs(self, place: int) -> list[tuple[int, int] | None]:
+        """For each dimension of an optional input, a required input and its axis with that dimension, if any."""
+        inputs = self.graph.inputs
+        required = (at for at in range(len(inputs)) if at not in self.defaults)
+        found = {dim: (at, axis) for at in required for axis, dim in enumerate(inputs[at].shape)}
+        return [None if isinstance(dim, int) else found.get(dim) for dim in inputs[place].shape]
+
+    def can_size(self, place: int) -> bool:
+        """Whether the required inputs give every dynamic dimension of this one."""
+        pairs = zip(self.graph.inputs[place].shape, self.sizing_inputs(place))
+        return all(isinstance(dim, int) or found for dim, found in pairs)
 
 
 @dataclass

@@ -22,9 +22,10 @@ def size_text(count: int) -> str:
 def _entry_lines(name: str, entry: Entry) -> list[str]:
     graph = entry.graph
     counts = Counter(node.op.name for node in graph.nodes)
+    optional = {at: f", optional: all {fill} if left out" for at, fill in entry.defaults.items()}
     return [
         f"Signature {name}",
-        *(f"  input   {value.name}: {value.type}" for value in graph.inputs),
+        *(f"  input   {value.name}: {value.type}{optional.get(at, '')}" for at, value in enumerate(graph.inputs)),
         *(f"  state   {key}: {value.type}" for key, value in graph.state_before.items()),
         *(f"  output  {key}: {value.type}" for key, value in zip(entry.output_names, graph.outputs)),
         f"Operators: {len(graph.nodes)}",

@@ -42,7 +42,7 @@ def emit_file(
     entry, options = model.main, checked_options(model, **given)
     if not inputs and not all(is_static(value.shape) for value in entry.graph.inputs):
         raise InputError("The model has dynamic dimensions, and a script has one shape. Give inputs of it with -i.")
-    sizes = sizes_of(entry, read_inputs(entry.graph.inputs, inputs)) if inputs else {}
+    sizes = sizes_of(entry, read_inputs(entry, inputs)) if inputs else {}
     program = lower(graph_for(entry, sizes), options, model.state)
     if program.host_steps:
         listing = listed(host_lines(program))

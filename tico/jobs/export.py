@@ -12,6 +12,7 @@ from tico.comparison.expected import Expected, rounding_noise, run_module, save_
 from tico.errors import InputError
 from tico.export.capture.torch_export import explain
 from tico.export.convert import convert, convert_from_exported_program
+from tico.export.signature import make_optional
 from tico.loading.model_file import split_name
 from tico.loading.subject import Subject
 from tico.runtime.circle_model import CircleModel, is_tflite, open_model
@@ -36,9 +37,11 @@ def exported(subject: Subject, disable: Collection[str] = (), trace_passes: bool
             return convert_from_exported_program(subject.program, disable=disable, trace_passes=trace_passes)
         examples = subject.args, subject.kwargs, subject.dynamic_shapes
         try:
-            return convert(subject.module, *examples, disable=disable, trace_passes=trace_passes)
+            model = convert(subject.module, *examples, disable=disable, trace_passes=trace_passes)
         except SystemExit as error:  # or its status would pass for ours
             raise explain(error, "forward() ends the program") from error
+    make_optional(open_model(model).main, subject.defaults)
+    return model
 
 
 def source_files(model: str, weights: str | None) -> list[str | None]:

@@ -26,7 +26,7 @@ def store_precision(
             return ""
         precision.store(model, asked)
         return f"Stored the precision: {precision.summary(precision.formats_for(model))}"
-    samples = [read_inputs(model.main.graph.inputs, [path]) for path in calibration]
+    samples = [read_inputs(model.main, [path]) for path in calibration]
     if not samples and subject.can_run:
         samples = [flat_sample(model, subject.args, subject.kwargs)]
     choice = choose(model, samples, MIN_PCC if min_pcc is None else min_pcc)

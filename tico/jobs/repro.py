@@ -130,7 +130,7 @@ def _environment(device: str, options: Options, scratch: Path) -> Mapping[str, s
 
 def _lowered(path: str, inputs: Sequence[str], options: Options) -> tuple[Program, list[Tensor]]:
     model = open_model(path)
-    tensors = read_inputs(model.main.graph.inputs, inputs) if inputs else blank_inputs(model.main)
+    tensors = read_inputs(model.main, inputs) if inputs else blank_inputs(model.main)
     return lower(graph_for(model.main, sizes_of(model.main, tensors)), options, model.state), tensors
 
 

@@ -43,7 +43,7 @@ def run_file(
         refuse_overwriting(output, [path, *input_files(inputs)])
         check_output_path(output, len(entry.output_names))
     is_made_up = bool(bench_runs and entry.graph.inputs and not inputs)
-    tensors = _made_up_inputs(entry, 1) if is_made_up else read_inputs(entry.graph.inputs, inputs)
+    tensors = _made_up_inputs(entry, 1) if is_made_up else read_inputs(entry, inputs)
     with LoadedModel(model, **options) as loaded:
         try:
             outputs = loaded.run(entry, tensors)

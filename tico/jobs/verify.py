@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,10 +13,11 @@ from tico.devices.ttnn.execution.runner import ProgramRunner
 from tico.errors import InputError, TicoError
 from tico.generation.settings import TOPIC as GENERATION
 from tico.ir import Model
+from tico.jobs.export import runnable
 from tico.jobs.generation import check_generation
 from tico.jobs.page import render
 from tico.jobs.run import blank_inputs, blank_sizes, check_file
-from tico.loading.subject import Subject
+from tico.loading.subject import Subject, load_subject
 from tico.lowering import lower
 from tico.program.steps import Program, Step
 from tico.program.target import target_of
@@ -41,6 +42,12 @@ def _program(model: Model, expected: Expected | None, options: Mapping[str, Any]
     return lower(graph_for(model.main, sizes), chosen, model.state)
 
 
+def subject_for(path: str, name: str, inputs: Sequence[str], weights: str | None, dtype: str | None) -> Subject:
+    """The model that a file is compared with."""
+    is_for_generation = GENERATION in open_model(path).settings
+    return runnable(load_subject(name, inputs, weights, dtype, is_for_generation=is_for_generation))
+
+
 def verify_file(
     path: str, against: Subject | str, tolerance: Tolerance, layers: bool, html: str | None, **options: Any
 ) -> Report:
@@ -53,7 +60,12 @@ def verify_file(
     if isinstance(against, str):
         report = verification.against_golden(against)
     else:
-        report = verification.against_module(against.module, (against.args, against.kwargs))
+        # A file of an earlier release has no optional inputs.
+        lacking = against.defaults.keys() - {parameter.name for parameter in verification.model.main.parameters}
+        kwargs = {name: item for name, item in against.kwargs.items() if name not in lacking}
+        report = verification.against_module(against.module, (against.args, kwargs))
+        if lacking:
+            report.notes.append(f"The model also takes {', '.join(sorted(lacking))}. To pass that, export it again.")
     if html is not None:
         doing("Writing the page")
         try:

@@ -58,8 +58,9 @@ def example_inputs(model: Any) -> Examples:
     """Keyword arguments for one forward pass; none for a kind of model that we do not know."""
     examples = _EXAMPLES.get(model.main_input_name, lambda _: {})(model)
     takes = inspect.signature(model.forward).parameters
-    if "input_ids" in examples and "pixel_values" in takes and hasattr(model.config, "projection_dim"):
-        examples |= _image(model)  # two towers, as in CLIP
+    has_two_towers = hasattr(model.config, "projection_dim") or hasattr(model, "get_text_features")  # as CLIP has
+    if "input_ids" in examples and "pixel_values" in takes and has_two_towers:
+        examples |= _image(model)
     if getattr(model.config, "is_encoder_decoder", False) and "decoder_input_ids" in takes:
         examples["decoder_input_ids"] = _ids(
             "decoder_input_ids", getattr(model.config, "decoder", model.config), _DECODER_TOKENS

@@ -5,7 +5,7 @@ import os
 import warnings
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -15,10 +15,13 @@ from torch.utils import _pytree as pytree
 from tico.errors import InputError, TicoWarning
 from tico.export.capture.torch_export import load_pt2
 from tico.loading.checkpoints import load_weights
+from tico.loading.companions import add_companions
 from tico.loading.hub import load_pretrained
 from tico.loading.model_file import load_model_file
 from tico.loading.specs import InputSpec, parse_dtype
 from tico.support.files import start_of
+
+_OF_EACH_TOKEN = ("input_ids", "attention_mask", "token_type_ids")
 
 
 @dataclass
@@ -29,6 +32,8 @@ class Subject:
     program: ExportedProgram | None = None
     """It is set only for a .pt2, whose examples may be missing."""
     dynamic_shapes: Any = None
+    defaults: dict[str, int] = field(default_factory=dict)
+    """The keyword arguments that a call may leave out, each with the number that then fills it."""
 
     @property
     def can_run(self) -> bool:
@@ -71,8 +76,30 @@ def _from_pt2(path: str) -> Subject:
     return Subject(program.module(), args, kwargs, program)
 
 
+def _from_hub(
+    name: str, specs: Sequence[InputSpec], weights: str | None, dtype: torch.dtype | None, is_for_generation: bool
+) -> Subject:
+    module, examples = load_pretrained(name, dtype)
+    if weights:
+        load_weights(module, weights)
+    usual = set(examples)
+    subject = _with_inputs(Subject(module, (), examples), specs, getattr(module.config, "vocab_size", 2))
+    given = {spec.name for spec in specs}
+    if "input_ids" in usual and (sized := [key for key in _OF_EACH_TOKEN if key in given]):
+        for other in usual.intersection(_OF_EACH_TOKEN) - given:
+            examples[other] = InputSpec(other, tuple(examples[sized[0]].shape[:2]), torch.int64).example()
+    if not is_for_generation:
+        subject.defaults = add_companions(name, module, examples)
+    return subject
+
+
 def load_subject(
-    name: str, inputs: Sequence[str] = (), weights: str | None = None, dtype: str | None = None
+    name: str,
+    inputs: Sequence[str] = (),
+    weights: str | None = None,
+    dtype: str | None = None,
+    *,
+    is_for_generation: bool = False,
 ) -> Subject:
     """`name` is model.py, model.py:NAME, model.pt2, hf:ORG/NAME or a Hugging Face folder."""
     specs, wanted = [InputSpec.parse(text) for text in inputs], parse_dtype(dtype) if dtype else None
@@ -92,16 +119,7 @@ def load_subject(
             load_weights(subject.module, weights)  # the program shares the module's tensors
         return subject
     if name.startswith("hf:") or os.path.isdir(name):
-        module, examples = load_pretrained(name.removeprefix("hf:"), wanted)
-        if weights:
-            load_weights(module, weights)
-        subject = _with_inputs(Subject(module, (), examples), specs, getattr(module.config, "vocab_size", 2))
-        given = {spec.name for spec in specs}
-        if "attention_mask" in examples and len({"input_ids", "attention_mask"} & given) == 1:
-            other = "attention_mask" if "input_ids" in given else "input_ids"
-            shape = examples["input_ids" if "input_ids" in given else "attention_mask"].shape
-            examples[other] = InputSpec(other, tuple(shape), torch.int64).example()
-        return subject
+        return _from_hub(name.removeprefix("hf:"), specs, weights, wanted, is_for_generation)
 
     subject = _with_inputs(Subject(*load_model_file(name, needs_examples=not specs)), specs)
     if weights:

@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save
 from torch import Tensor
 
 from tico.errors import InputError, TicoError, TicoWarning
-from tico.ir import Value
-from tico.runtime.inputs import converted, from_numpy
+from tico.ir import Entry
+from tico.runtime.inputs import converted, from_numpy, with_defaults
 from tico.support.files import require_writable, start_of, writing
 
 SUFFIXES = (".npy", ".npz", ".safetensors")
@@ -47,8 +47,9 @@ def input_files(arguments: Sequence[str]) -> list[str]:
     return [_labelled(argument)[1] for argument in arguments]
 
 
-def read_inputs(expected: Sequence[Value], arguments: Sequence[str]) -> list[Tensor]:
+def read_inputs(entry: Entry, arguments: Sequence[str]) -> list[Tensor]:
     """Each argument is FILE or NAME=FILE. Arrays without a name go to the remaining inputs, in order."""
+    expected = entry.graph.inputs
     names = [value.name for value in expected]
     takes = f"The model takes {', '.join(f'{value.name}: {value.type}' for value in expected) or 'no input'}"
     given: dict[str, Tensor] = {}
@@ -68,9 +69,13 @@ def read_inputs(expected: Sequence[Value], arguments: Sequence[str]) -> list[Ten
                 raise InputError(f"{takes}, and got {name!r}{' twice' if name in given else ''} from {path}.")
     missing = [name for name in names if name not in given]
     if len(unnamed) != len(missing):
+        missing = [name for name in missing if names.index(name) not in entry.defaults]
+    if len(unnamed) != len(missing):
         raise InputError(f"{takes}, and got {len(given) + len(unnamed)} of them. Pass each as NAME=FILE.npy.")
     given.update(zip(missing, unnamed))
-    return [converted(given[value.name], value) for value in expected]
+    return with_defaults(
+        entry, {place: converted(given[x.name], x) for place, x in enumerate(expected) if x.name in given}
+    )
 
 
 def check_output_path(path: str, count: int) -> None:

@@ -1,8 +1,8 @@
 """Checking the tensors of a call against the Graph's inputs, and finding the sizes of its dynamic dimensions."""
 
 import warnings
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -47,6 +47,24 @@ def as_tensor(item: Any, expected: Value) -> Tensor:
         came = "a tensor without dense data" if isinstance(item, Tensor) else type(item).__name__
         raise InputError(f"{expected.name} should be a tensor or array of {expected.type}, and is {came}.")
     return item.detach().cpu()
+
+
+def _default(entry: Entry, place: int, given: Mapping[int, Any]) -> Tensor:
+    inputs, shape = entry.graph.inputs, []
+    for dim, source in zip(inputs[place].shape, entry.sizing_inputs(place)):
+        if source is not None:
+            tensor, expected = as_tensor(given[source[0]], inputs[source[0]]), inputs[source[0]]
+            if tensor.ndim != expected.rank:
+                raise InputError(f"{_mismatch(expected, tensor)}.")
+            dim = tensor.shape[source[1]]
+        shape.append(cast(int, dim))
+    return torch.full(shape, entry.defaults[place], dtype=inputs[place].dtype.to_torch())
+
+
+def with_defaults(entry: Entry, given: Mapping[int, Any]) -> list[Any]:
+    """All inputs in order. `given` has them by place, and may lack the optional ones."""
+    places = range(len(entry.graph.inputs))
+    return [given[place] if place in given else _default(entry, place, given) for place in places]
 
 
 def _overlap(a: Any, b: Any) -> bool:

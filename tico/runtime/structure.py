@@ -9,7 +9,8 @@ from typing import Any
 from torch.utils import _pytree as pytree
 
 from tico.errors import InputError
-from tico.ir import Entry, Tree
+from tico.ir import Entry, Parameter, Tree
+from tico.runtime.inputs import with_defaults
 
 
 class Record(dict[str, Any]):
@@ -57,12 +58,19 @@ def flatten(tree: Tree, item: Any, path: str, found: dict[int, Any]) -> None:
 
 
 def _misfit(entry: Entry, came: str) -> InputError:
-    names = [f"{p.name}=" if p.keyword_only else p.name for p in sorted(entry.parameters, key=lambda p: p.keyword_only)]
+    names = [
+        p.name + ("=None" if is_optional(entry, p) else "=" * p.keyword_only)
+        for p in sorted(entry.parameters, key=lambda p: p.keyword_only)
+    ]
     return InputError(f"The model takes ({', '.join(names)}), and got {came}.")
 
 
+def is_optional(entry: Entry, parameter: Parameter) -> bool:
+    return parameter.tree.kind == "tensor" and parameter.tree.value in entry.defaults
+
+
 def bind(entry: Entry, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-    """What the caller gave for each input of the Graph. An argument that holds no tensor may be left out."""
+    """What the caller gave for each input of the Graph. Optional inputs and constants may be left out."""
     positional = [parameter.name for parameter in entry.parameters if not parameter.keyword_only]
     if len(args) > len(positional):
         raise _misfit(entry, f"{len(args)} positional arguments")
@@ -73,11 +81,13 @@ def bind(entry: Entry, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[A
         given[name] = item
     found: dict[int, Any] = {}
     for parameter in entry.parameters:
+        if is_optional(entry, parameter) and given.get(parameter.name) is None:
+            continue
         if parameter.name in given:
             flatten(parameter.tree, given[parameter.name], parameter.name, found)
         elif any(leaf.kind == "tensor" for leaf in parameter.tree.leaves()):
             raise _misfit(entry, f"no {parameter.name!r}")
-    return [found[place] for place in range(len(entry.graph.inputs))]
+    return with_defaults(entry, found)
 
 
 Binder = Callable[[Sequence[Any], Mapping[str, Any]], Sequence[Any]]
@@ -93,6 +103,8 @@ def binder(entry: Entry) -> Binder:
     in_order = plain == entry.parameters[:count] and not any(parameter.keyword_only for parameter in plain)
 
     def quickly(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
+        if entry.defaults and any(item is None for item in (*args, *kwargs.values())):
+            return bind(entry, args, kwargs)
         if in_order and not kwargs and len(args) == count:
             return args
         if not args and len(names) == count and kwargs.keys() == names:

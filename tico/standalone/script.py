@@ -64,6 +64,7 @@ class Script:
             weights_file=WEIGHTS,
             l1_small_size=L1_SMALL_BYTES,
             inputs=block((f"{(x.name, x.shape, _torch_dtype(x))!r}," for x in program.inputs), 1),
+            defaults={entry.graph.inputs[place].name: fill for place, fill in entry.defaults.items()},
             weights=block((f"{name!r}: {form!r}," for name, form in self._forms.items()), 1),
             configs=block(self._config_lines(), 0),
             parameters=", ".join(["self", *(self._names[x] for x in program.inputs)]),

@@ -15,7 +15,7 @@ from tico.export.capture.torch_export import capture, explain
 from tico.ir import Entry, Value
 from tico.ir.builder import inverse
 from tico.passes.core.editing import stored_tensor
-from tico.runtime.structure import bind
+from tico.runtime.structure import bind, is_optional
 from tico.support.arguments import Examples
 
 Tensors = dict[str, Tensor]
@@ -25,8 +25,14 @@ Tensors = dict[str, Tensor]
 def recapture(module: torch.nn.Module, entry: Entry, examples: Examples) -> ExportedProgram:
     """With the dynamic dimensions that the file has, since the names of the nodes depend on them."""
     args, kwargs = copied(examples)
-    shapes = ShapesCollection()
-    for tensor, value in zip(bind(entry, args, kwargs), entry.graph.inputs):
+    shapes, tensors = ShapesCollection(), bind(entry, args, kwargs)
+    for place, parameter in enumerate(entry.parameters):
+        if is_optional(entry, parameter):  # the file was captured with it
+            if place < len(args):
+                args = (*args[:place], tensors[parameter.tree.value], *args[place + 1 :])
+            else:
+                kwargs[parameter.name] = tensors[parameter.tree.value]
+    for tensor, value in zip(tensors, entry.graph.inputs):
         if dynamic := {axis: Dim.AUTO for axis, dim in enumerate(value.shape) if not isinstance(dim, int)}:
             shapes[tensor] = dynamic
     dynamic_shapes = shapes.dynamic_shapes(module, args, kwargs) if len(shapes) else None

@@ -89,7 +89,7 @@ def export(
     tolerance = Tolerance(max_error, rel_l2)
     try:
         with progress(f"Loading {model}"):
-            subject = load_subject(model, inputs, weights, dtype)
+            subject = load_subject(model, inputs, weights, dtype, is_for_generation=task == "generate")
             if task == "generate":
                 converted = exported_for_generation(model, subject, cache_size, disable, trace_passes)
                 stored = store_precision(converted, subject, precision, calibration, min_pcc)

@@ -62,15 +62,14 @@ def verify(
 
     with progress("Loading"):
         from tico.comparison.compare import Tolerance
-        from tico.jobs.export import runnable, source_files
-        from tico.jobs.verify import verify_file
-        from tico.loading.subject import load_subject
+        from tico.jobs.export import source_files
+        from tico.jobs.verify import subject_for, verify_file
 
         tolerance = Tolerance(max_error, rel_l2, min_pcc)
         if html is not None:
             refuse_overwriting(html, [file, golden, *source_files(against or "", weights)])
             require_writable(html)
-        reference = str(golden) if against is None else runnable(load_subject(against, inputs, weights, dtype))
+        reference = str(golden) if against is None else subject_for(file, against, inputs, weights, dtype)
         report = verify_file(file, reference, tolerance, layers, html, **options)
     click.echo(report.text(layers))
     if html is not None:

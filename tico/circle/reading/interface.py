@@ -126,6 +126,9 @@ def _check_structure(entry: Entry) -> None:
             expect(leaf.kind == "tensor" or not outputs[leaf.value].rank, "a number in its result is a tensor")
     for old, new in entry.written_inputs.items():
         expect(old < len(inputs) and new < len(outputs), "it writes to an input, or from an output, that there is not")
+    whole = {p.tree.value for p in entry.parameters if p.tree.kind == "tensor"}
+    expect(entry.defaults.keys() <= whole, "it has a default for an input that is no argument")
+    expect(all(map(entry.can_size, entry.defaults)), "an optional input has a size that no other input gives")
 
 
 def _replacing(entry: Entry) -> Iterator[Dim]:
@@ -161,6 +164,7 @@ def read_entry(reader: OperatorReader, signature: Table | None, sources: list[So
         tree_from_json(notes["result"]),
         names[:returned],
         dict(notes["written_inputs"]),
+        defaults=dict(notes.get("defaults", ())),
     )
     _check_structure(entry)
     conditions = tuple(dim_from_json(item, g.expressions) for item in notes["conditions"])

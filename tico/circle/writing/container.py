@@ -12,7 +12,6 @@ from tico.circle.contents import (
     CHECKSUMS,
     DESCRIPTION,
     DIGEST,
-    FORMAT_VERSION,
     LENGTH,
     NOTES,
     graph_digest,
@@ -20,6 +19,7 @@ from tico.circle.contents import (
 )
 from tico.circle.contents import CIRCLE as CIRCLE
 from tico.circle.contents import TFLITE as TFLITE
+from tico.circle.metadata import version_needed
 from tico.circle.reading.read import model_of
 from tico.errors import ExportError, TicoError
 from tico.ir import Data
@@ -86,7 +86,7 @@ def _require_readable(flat: bytearray, buffers: Buffers) -> None:
 
 def write_container(file: BinaryIO, model: Any, buffers: Buffers, notes: dict[str, Any], identifier: bytes) -> None:
     """Stream the weights, then go back and write the flatbuffer with their checksums."""
-    text = json.dumps({"format": FORMAT_VERSION, **notes}, separators=(",", ":")).encode()
+    text = json.dumps({"format": version_needed(notes), **notes}, separators=(",", ":")).encode()
     notes_index = buffers.inline(text)
     sums_index = buffers.inline(bytes(LENGTH.size + DIGEST * (1 + len(buffers.outside))))
     model.description, model.buffers = DESCRIPTION, buffers.tables

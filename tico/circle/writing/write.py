@@ -44,6 +44,7 @@ def _entry_notes(entry: Entry, subgraph: Subgraph, sources: dict[Source, int]) -
         "state": list(entry.graph.state_before),
         "spans": subgraph.spans,
         "sources": [_numbered(sources, source) for source in subgraph.sources],
+        **({"defaults": sorted(entry.defaults.items())} if entry.defaults else {}),
     }
 
 
