@@ -69,6 +69,7 @@ def changed(name, way, value):
         ("optional", "defaults/0/0", 2, "no argument"),
         ("optional", "defaults/0/1", 2**70, "wrong kind"),
         ("optional", "defaults", [[0, 0], [1, 1]], "no other input gives"),
+        ("float32", "/float32", [9], "source line"),
         ("halves.tflite", "halves/inputs/0/0", 9, "half float"),
         ("halves.tflite", "halves/outputs/0/1", "int8", "half float"),
     ],

@@ -77,6 +77,12 @@ def test_a_stored_optional_input_may_be_left_out():
     torch.testing.assert_close([model(x)], expected)
 
 
+def test_stored_arithmetic_stays_in_float32():
+    with tico.load(path := ROOT / "tests/stored/v2/float32.circle", "emulator", fallback=False) as session:
+        for inputs, expected in calls(path):
+            torch.testing.assert_close([session(*inputs)], expected)
+
+
 def _filled_keys(item):
     if isinstance(item, dict):
         yield from (key for key, part in item.items() if part)

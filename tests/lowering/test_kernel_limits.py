@@ -108,8 +108,8 @@ def test_a_table_of_32_bit_numbers_is_not_read_whole(name, tables):
 
 def test_the_kernel_never_gets_an_angle_beyond_its_range():
     assert launching_calls(program_for("large angles"))["floor"] == 2  # one reduction serves sine and cosine
-    computed = Case(lambda: (lambda x: (x * x).sin(), randn(5)))
-    assert launching_calls(program_for(computed)) == {"multiply": 1, "clamp": 1, "sin": 1}
+    computed = Case(lambda: (Net(lambda m, x: (m.layer(x) * x).sin(), layer=nn.Linear(32, 32)), randn(5, 32)))
+    assert launching_calls(program_for(computed)) == {"linear": 1, "typecast": 1, "multiply": 1, "clamp": 1, "sin": 1}
     for frequency, is_reduced in ((0.5, False), (12345.0, True)):
         counted = Case(lambda f=frequency: (lambda places: (places * f).sin(), torch.arange(5)))
         assert ("floor" in launching_calls(program_for(counted))) is is_reduced

@@ -56,13 +56,14 @@ NOTES_FORM = {
     "format": lambda item: _is_index(item) and item > 0,
     "entries": [_ENTRY],
     "sources": [(str, int, str, str, str)],
+    "float32?": [_is_index],
     "state": _STORED,
     "assets": _STORED,
     "settings": {"precision?": {"formats": Each(str)}, "generation?": _GENERATION},
 }
 
-_SINCE_VERSION = {"defaults": 2}
-"""Keys of an entry or of the settings that an earlier release would pass over, though they change what a call gives."""
+_SINCE_VERSION = {"defaults": 2, "float32": 2}
+"""The keys that change what a call gives. An earlier release would pass them over."""
 
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _STEPS = {**dict.fromkeys(b"[{", 1), **dict.fromkeys(b"]}", -1)}
@@ -91,7 +92,7 @@ def _misfit(item: Any, form: Any) -> str | None:
 
 
 def version_needed(notes: dict[str, Any]) -> int:
-    keys = (key for part in (*notes["entries"], notes["settings"]) for key in part)
+    keys = (key for part in (notes, *notes["entries"], notes["settings"]) for key in part)
     return max((_SINCE_VERSION.get(key, 1) for key in keys), default=1)
 
 

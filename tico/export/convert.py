@@ -10,6 +10,7 @@ import torch
 from torch.export import ExportedProgram
 
 from tico.errors import InputError
+from tico.export.cancellation import mark_cancellation
 from tico.export.capture.decompose import decomposed
 from tico.export.capture.torch_export import capture, load_pt2
 from tico.export.importer import import_program
@@ -118,4 +119,5 @@ def to_model(
     entry, state = import_program(program, snapshots or Snapshots(), positional)
     simplify(entry.graph, disable)
     check_graph(entry.graph)
+    mark_cancellation(entry, state, program.example_inputs)
     return Model({DEFAULT_ENTRY: entry}, state, passes=chosen)

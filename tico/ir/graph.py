@@ -29,6 +29,8 @@ class Source:
     """The path of the submodule, as in `named_modules()`."""
     op: str = ""
     """The ATen overload."""
+    needs_float32: bool = False
+    """On the example, bfloat16 spoiled this arithmetic. It is noted here since every rewrite keeps a node's source."""
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}" if self.file else self.module or "(no source)"

@@ -31,7 +31,7 @@ def lower(
     """
     overrides = Overrides(graph, settings.formats) if settings.overrides else None
     fuse(graph, settings.precision)
-    formats = Formats(graph, settings.precision, settings.target, overrides)
+    formats = Formats(graph, settings.precision, settings.target, overrides, settings.float32_state)
     program = Driver(formats, settings.target, refusals or Refusals()).run(graph, state or {})
     program.guard = guard_of(graph, program)
     move_transfers_to_the_ends(program)

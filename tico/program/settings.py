@@ -17,6 +17,8 @@ class Settings:
     """None leaves the choice to the device."""
     mesh: tuple[int, int] | None = None
     parallel: str = "data"
+    float32_state: frozenset[str] | None = None
+    """The states that are float32 at any precision, where Programs share them. None leaves it to the one Graph."""
 
     @property
     def chips(self) -> int:

@@ -1,5 +1,6 @@
 """From a file to a Model. Weights stay where they are mapped, and nothing in the file is ever run as code."""
 
+from dataclasses import replace
 from typing import Any
 
 from tico.circle.contents import CIRCLE, TFLITE, Contents, damaged, read_contents
@@ -34,6 +35,14 @@ def _signatures(contents: Contents) -> dict[int, Table]:
     return found
 
 
+def _sources(notes: dict[str, Any]) -> list[Source]:
+    sources = [Source(*fields) for fields in notes.get("sources", ())]
+    for place in notes.get("float32", ()):
+        expect(place < len(sources), "its metadata asks for float32 at a source line that there is not")
+        sources[place] = replace(sources[place], needs_float32=True)
+    return sources
+
+
 def _stored(contents: Contents, named: dict[str, Any]) -> dict[str, Data]:
     return {
         key: stored_data(contents, at, tuple(shape), DType(dtype), key) for key, (at, dtype, shape) in named.items()
@@ -61,7 +70,7 @@ def _check_memory(model: Model, size: int) -> None:
 @few_collections()
 def model_of(contents: Contents, name: str, *, fold: bool = True) -> Model:
     notes, decomposer = contents.notes or {}, Decomposer() if fold else None
-    sources = [Source(*fields) for fields in notes.get("sources", ())]
+    sources = _sources(notes)
     within("name", max((len(path) for source in sources for path in (source.file, source.module)), default=0))
     signatures, builtins = _signatures(contents), builtins_of(contents.root)
     model = Model({}, settings=notes.get("settings", {}))

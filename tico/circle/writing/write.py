@@ -1,7 +1,7 @@
 """From a Model to a file."""
 
 from collections.abc import Hashable
-from dataclasses import astuple, replace
+from dataclasses import replace
 from typing import Any, BinaryIO
 
 from tico.circle.notes import to_json, tree_to_json
@@ -70,9 +70,11 @@ def write_model(model: Model, file: BinaryIO, *, tflite: bool = False) -> None:
 
     notes = {
         "entries": entries,
-        "sources": [astuple(source) for source in sources],
+        "sources": [[s.file, s.line, s.text, s.module, s.op] for s in sources],
         "state": stored(model.state),
         "assets": stored(model.assets),
         "settings": model.settings,
     }
+    if exact := [place for source, place in sources.items() if source.needs_float32]:
+        notes["float32"] = exact
     write_container(file, flat, buffers, notes, TFLITE if tflite else CIRCLE)

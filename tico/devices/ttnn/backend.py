@@ -18,6 +18,7 @@ from tico.devices.ttnn.execution.runner import NEEDS_RESET, ProgramRunner
 from tico.devices.ttnn.execution.store import Store, Watcher
 from tico.errors import DeviceError, TicoError
 from tico.ir import Graph, Model
+from tico.ir.digits import float32_state
 from tico.lowering.mesh import MeshProgram, lower_for_mesh
 from tico.lowering.select.refusals import Refusals
 from tico.program.figures import host_lines, listed
@@ -27,7 +28,7 @@ from tico.program.steps import Program
 class ProgramBackend(Backend):
     def __init__(self, model: Model, options: Options) -> None:
         self.device = self.open_device(options)
-        super().__init__(model, replace(options, arch=self.device.arch))
+        super().__init__(model, replace(options, arch=self.device.arch, float32_state=float32_state(model)))
         try:
             self._store = Store(self.device)
         except BaseException:

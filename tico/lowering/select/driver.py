@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 from tico.errors import TicoError
 from tico.ir import Data, Graph, Node, Value, ops
 from tico.ir.decompositions import decompose
+from tico.ir.digits import is_short_product
 from tico.lowering.plan.schedule import final_downloads
 from tico.lowering.rules.activation import separate_activation
+from tico.lowering.rules.short_products import product_by_elements
 from tico.lowering.select import l1
 from tico.lowering.select.formats import Formats
 from tico.lowering.select.layouts import note_preferred_layouts
@@ -93,6 +95,8 @@ class Driver:
 
     def _rules_for(self, node: Node) -> list[Rule]:
         rules = [*RULES.get(node.op, ()), *[_DECOMPOSITION] * node.op.composite]
+        if is_short_product(node) and node.output in self.tt.formats.digits.needed:
+            return [Rule(product_by_elements), *rules]
         if self.tt.formats.tested.isdisjoint(node.outputs):
             return rules
         if node.attrs.get("activation", "NONE") != "NONE":

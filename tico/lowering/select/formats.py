@@ -2,22 +2,31 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 from tico.ir import Graph, Node, Value, ops
-from tico.lowering.select.nonfinite import COMPARISONS, tested_values
+from tico.ir.digits import ANGLES, COMPARISONS, RANKINGS, ROUNDINGS, Digits
+from tico.lowering.select.nonfinite import tested_values
 from tico.lowering.select.overrides import Overrides
 from tico.program.specs import BFLOAT4_B, BFLOAT8_B, BFLOAT16, FLOAT32, INT32, DataType, compute_config
 from tico.program.target import Target
 
 WEIGHT_FORMATS = {"fp32": FLOAT32, "bf16": BFLOAT16, "bfp8": BFLOAT8_B, "bfp4": BFLOAT4_B}
 
-_ROUNDINGS = {ops.FLOOR, ops.CEIL, ops.ROUND, ops.TRUNC, ops.FLOOR_DIV, ops.FLOOR_MOD}
-_NEED_EVERY_DIGIT = {ops.SIN, ops.COS, ops.ARG_MAX, ops.ARG_MIN, ops.TOPK_V2, *_ROUNDINGS, *COMPARISONS}
+_NEED_EVERY_DIGIT = {*ANGLES, *RANKINGS, *ROUNDINGS, *COMPARISONS}
 
 
 class Formats:
     """Integers are int32. Floats follow the precision, and so do booleans, as 0 and 1."""
 
-    def __init__(self, graph: Graph, precision: str, target: Target, overrides: Overrides | None = None) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        precision: str,
+        target: Target,
+        overrides: Overrides | None = None,
+        float32_state: Collection[str] | None = None,
+    ) -> None:
         self.precision = precision
         self._overrides = overrides
         self.float = FLOAT32 if precision == "fp32" else BFLOAT16
@@ -30,6 +39,11 @@ class Formats:
         if overrides and precision != "fp32":
             asked = [node for node in graph.nodes if overrides.of(node) == "fp32"]
             self.wide.update(value for node in asked for value in node.outputs if value.dtype.is_float)
+        self.digits = Digits(graph, float32_state or ())
+        self._rounded_for_layers = self.digits.needed - self.wide
+        self.wide |= self.digits.needed
+        if float32_state is not None:
+            self.wide -= {x for name, x in graph.state_before.items() if name not in float32_state}
         self.compute = compute_config(target.best_fidelity)
         self.narrow_compute = compute_config("HiFi4", fp32_dest_acc_en=False)
         """For a kernel that needs the whole destination register, of which float32 accumulation leaves half."""
@@ -38,6 +52,17 @@ class Formats:
         if value.dtype.is_integer:
             return INT32
         return FLOAT32 if value in self.wide else self.float
+
+    def is_wide(self, node: Node) -> bool:
+        """Whether the node computes in float32 at any precision. A layer does not just because it reads coordinates."""
+        touched = [x for x in (*node.inputs, *node.outputs) if x in self.wide]
+        return bool(touched) and (self.digits.is_cheap(node) or not self._rounded_for_layers.issuperset(touched))
+
+    def at(self, node: Node, value: Value) -> DataType:
+        """The format in which `node` reads or makes `value`."""
+        if value.dtype.is_float and self.is_wide(node):
+            return FLOAT32
+        return self.float if value in self._rounded_for_layers else self.of(value)
 
     def of_weight(self, node: Node) -> DataType:
         """The format of a product's constant matrix."""

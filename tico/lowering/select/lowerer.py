@@ -70,11 +70,11 @@ class Lowerer(Calls):
     @property
     def is_wide(self) -> bool:
         """Whether the node is float32 at any precision, as index arithmetic and tests for NaN are."""
-        return not self.formats.wide.isdisjoint((*self.node.inputs, *self.node.outputs))
+        return self.formats.is_wide(self.node)
 
     def format(self, x: Value) -> DataType:
         """The format in which this node reads or makes `x`."""
-        return DataType.FLOAT32 if x.dtype.is_float and self.is_wide else self.formats.of(x)
+        return self.formats.at(self.node, x)
 
     def widen_pieces(self) -> None:
         """Compute in float32 what the rule has made with `g` so far."""

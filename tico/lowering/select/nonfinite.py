@@ -11,9 +11,8 @@ from collections.abc import Callable
 from functools import reduce
 
 from tico.ir import Builder, DType, Graph, Node, Op, Value, ops
+from tico.ir.digits import COMPARISONS
 from tico.rewrites.match import before_reshapes
-
-COMPARISONS = {ops.EQUAL, ops.NOT_EQUAL, ops.LESS, ops.LESS_EQUAL, ops.GREATER, ops.GREATER_EQUAL}
 
 
 def tested_values(graph: Graph) -> set[Value]:

@@ -26,11 +26,12 @@ def sine_or_cosine(tt: Lowerer, x: Value) -> DeviceTensor:
     name = FUNCTIONS[tt.node.op]
     if x in tt.formats.counted and _is_within_a_position(x):
         return tt.call(name, *tt.alike(x))
-    if tt.format(x) is FLOAT32 or tt.host_of(x) is not None:
+    was_rounded = x in tt.formats.digits.behind_a_layer and tt.formats.float is not FLOAT32
+    if (tt.format(x) is FLOAT32 and (not was_rounded or x in tt.formats.tested)) or tt.host_of(x) is not None:
         reduced = tt.once(("angle", x), lambda: _without_whole_turns(tt.g, tt.g.cast(x, DType.FLOAT32)))
         tt.widen_pieces()
         return tt.call(name, tt.tiles(reduced))
-    # Neighbouring bfloat16 numbers are thousands of turns apart out there, so one angle is as right as another.
+    # The angle has been through bfloat16. Its neighbours are thousands of turns apart out there, so any will do.
     return tt.call(name, tt.clamp(*tt.alike(x), -_LARGEST_ANGLE, _LARGEST_ANGLE))
 
 
