@@ -56,7 +56,7 @@ def _affordable(graph: Graph, digits: Digits) -> list[Node]:
             nodes.append(node)
             known.update(node.outputs)
     # What only weights or sizes lead to is folded in float32 anyway, and need not be computed unless it is read here.
-    varying, needed = {*graph.inputs, *graph.state_before.values()}, set()
+    varying, needed = {*graph.inputs, *graph.state_before.values()}, set[Value]()
     for node in nodes:
         if not varying.isdisjoint(node.inputs):
             varying.update(node.outputs)

@@ -8,6 +8,7 @@ from tico.ir import Data, Graph
 from tico.lowering import rules  # noqa: F401 (importing them fills the table)
 from tico.lowering.fusion import fuse
 from tico.lowering.plan.guard import guard_of
+from tico.lowering.plan.hidden_rows import hidden_rows_of
 from tico.lowering.plan.memory import plan_memory
 from tico.lowering.plan.schedule import drop_unused, move_transfers_to_the_ends
 from tico.lowering.select.driver import Driver
@@ -30,10 +31,12 @@ def lower(
     reason, which the session may then refuse. So does what is among `refusals`.
     """
     overrides = Overrides(graph, settings.formats) if settings.overrides else None
+    hidden_rows = hidden_rows_of(graph)
     fuse(graph, settings.precision)
     formats = Formats(graph, settings.precision, settings.target, overrides, settings.float32_state)
     program = Driver(formats, settings.target, refusals or Refusals()).run(graph, state or {})
     program.guard = guard_of(graph, program)
+    program.guard.hidden_rows = hidden_rows
     move_transfers_to_the_ends(program)
     drop_unused(program)
     plan_memory(program)

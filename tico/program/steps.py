@@ -17,7 +17,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tico.ir import Node, Value
+from tico.ir import Graph, Node, Source, Value
 from tico.program.specs import DataType, Layout, Memory, Spec
 
 if TYPE_CHECKING:
@@ -240,6 +240,13 @@ class Limit(NamedTuple):
     sizes: tuple[int, ...] = ()
 
 
+class HiddenRows(NamedTuple):
+    """From the inputs, `graph` says for each of `sources` whether a mask hides a whole row of its softmax."""
+
+    graph: Graph
+    sources: list[Source]
+
+
 @dataclass
 class Guard:
     """The integers that the host checks before a run. `nodes` compute them from the Graph's `inputs`."""
@@ -247,6 +254,7 @@ class Guard:
     inputs: list[Value] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
     limits: list[Limit] = field(default_factory=list)
+    hidden_rows: HiddenRows | None = None
 
 
 @dataclass(eq=False)

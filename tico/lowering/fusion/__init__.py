@@ -5,11 +5,14 @@ declared beside its pattern.
 Each stage runs until nothing matches, and the next builds on what it found.
 """
 
-from tico.ir import Graph, rewrite
+from dataclasses import replace
+
+from tico.ir import Graph, Rewrite, rewrite
 from tico.lowering.fusion.activation import fuse_activation
 from tico.lowering.fusion.decoding import fuse_decoding
 from tico.lowering.fusion.head_padding import cancel_unpad, pad_heads, pad_in_weights, unpad_in_weights
 from tico.lowering.fusion.heads import find_heads, merge_heads
+from tico.lowering.fusion.large_masks import shrink_mask
 from tico.lowering.fusion.qkv import fuse_qkv
 from tico.lowering.fusion.query_scale import scale_query_weights
 from tico.lowering.fusion.residual import fuse_residual
@@ -21,6 +24,7 @@ from tico.lowering.fusion.transposes import (
     squeeze_transpose,
     transpose_before_constants,
 )
+from tico.lowering.select.nonfinite import tested_values
 from tico.rewrites.constants.fold_scale_and_shift import fuse_into_weights
 from tico.rewrites.constants.folding import fold_lazily
 from tico.rewrites.patterns.attention import fuse_attention
@@ -40,6 +44,7 @@ PATTERNS = [
     fuse_attention,
     absorb_scale,
     group_queries,
+    shrink_mask,
     drop_known_mask,
     matmul_to_linear,
     drop_gather_in_order,
@@ -47,11 +52,19 @@ PATTERNS = [
 _FOR_ATTENTION_KERNEL = [pad_heads, cancel_unpad, pad_in_weights, unpad_in_weights, scale_query_weights]
 
 
+def _keeping_nan(graph: Graph) -> Rewrite:
+    """Attention stays spelled out where the model tests its result, since fused it gives zeros for NaN."""
+    tested = tested_values(graph)
+    return replace(
+        fuse_attention, apply=lambda g, node: None if node.output in tested else fuse_attention.apply(g, node)
+    )
+
+
 def fuse(graph: Graph, precision: str) -> None:
     """Change `graph`, which has concrete shapes, in place."""
     decoding = [] if precision == "fp32" else [fuse_decoding(graph)]
     stages = [
-        PATTERNS,
+        [_keeping_nan(graph) if rule is fuse_attention else rule for rule in PATTERNS],
         [fuse_into_weights, fuse_rotary, split_batch_from_heads],
         [project_batch_first, merge_batch_first, transpose_before_constants],
         [find_heads, *([] if precision == "fp32" else _FOR_ATTENTION_KERNEL)],

@@ -6,6 +6,7 @@ import math
 
 from tico.ir import Builder, DType, Value, ops
 from tico.lowering.fusion.heads import HEADS, MERGE_HEADS
+from tico.lowering.fusion.large_masks import finite_mask
 from tico.lowering.fusion.qkv import SPLIT_HEADS
 from tico.lowering.fusion.rotary import ROTARY
 from tico.lowering.rules.norm import NORMS
@@ -18,10 +19,9 @@ from tico.program.steps import Call, DeviceTensor, Tensor
 
 HEADS_FIRST = (0, 2, 1, 3)
 
-# ttnn divides the mask by the scale and subtracts each chunk's maximum, so -inf and float32's lowest would both end
-# as NaN. They become HIDDEN and _LOWEST. The sink is a key with no value: it takes all the weight of a query for which
-# every key is hidden, which then gives zeros, and none of any other.
-_LOWEST, _SINK = -(2.0**90), -(2.0**95)
+# The sink is a key with no value, whose score lies between HIDDEN and the lowest finite mask. It takes all the weight
+# of a query for which every key is hidden, which then gives zeros, and none of any other.
+_SINK = -(2.0**95)
 _LARGEST_HEAD = 1024
 _CHUNK_ELEMENTS = 256 * 64
 
@@ -29,13 +29,13 @@ _CHUNK_ELEMENTS = 256 * 64
 @lowers(ops.ATTENTION, layout=TILE)
 def attention(
     tt: Lowerer, q: Value, k: Value, v: Value, mask: Value | None = None, *, scale: float, causal: bool
-) -> DeviceTensor:
+) -> DeviceTensor | Value:
     refuse_unless(tt.format(q) is BFLOAT16, "ttnn's attention has no float32")
     refuse_unless(scale > 2**-20, "ttnn's attention needs a positive scale")
     refuse_unless(q.static_shape[3] <= _LARGEST_HEAD, "the heads do not fit in L1")
     queries, keys = q.static_shape[2], k.static_shape[2]
     if causal and queries != keys:
-        causal, mask = False, _causal_mask(tt.g, queries, keys, q)
+        return _causal_in_a_square(tt.g, q, k, v, scale)
     ready = mask and tt.once(("mask", mask, queries, keys), lambda: _prepare_mask(tt, mask, queries, keys))
     # ttnn scales the sink with the scores.
     sink = mask and tt.g.full((1, q.shape[1], 1, 1), _SINK / scale, DType.FLOAT32)
@@ -51,6 +51,15 @@ def attention(
         program_config=_chunks(q.static_shape, keys, math.prod(tt.target.planning_grid)),
         compute_kernel_config=tt.formats.compute,
     )
+
+
+def _causal_in_a_square(g: Builder, q: Value, k: Value, v: Value, scale: float) -> Value:
+    """No query sees the keys beyond the last one's place, and queries beyond the last key's see them all."""
+    side = min(q.static_shape[2], k.static_shape[2])
+    parts = [g.op(ops.ATTENTION, *(g.narrow(x, 2, 0, side) for x in (q, k, v)), scale=scale, causal=True)]
+    if rest := q.static_shape[2] - side:
+        parts.append(g.op(ops.ATTENTION, g.narrow(q, 2, side, rest), k, v, scale=scale))
+    return g.concat(parts, 2)
 
 
 def _may_have_stale_padding(tt: Lowerer, x: DeviceTensor) -> bool:
@@ -87,25 +96,15 @@ def _chunks(shape: tuple[int, ...], keys: int, cores: int) -> TtnnObject:
     )
 
 
-def _causal_mask(g: Builder, queries: int, keys: int, like: Value) -> Value:
-    hidden = g.less(g.unsqueeze(g.iota(queries), 1), g.iota(keys))
-    return g.at_rank(g.select(hidden, g.constant(-math.inf, like.dtype), 0), 4)
-
-
 def _prepare_mask(tt: Lowerer, mask: Value, queries: int, keys: int) -> DeviceTensor:
     g, choice = tt.g, mask.made_by(ops.SELECT_V2)
     if choice and all(x.data is not None for x in choice.inputs[1:]):
         # A boolean mask, as most are: making its two sides finite costs no launch.
-        finite = g.select(choice.inputs[0], *(_finite(g, x) for x in choice.inputs[1:]))
+        finite = g.select(choice.inputs[0], *(finite_mask(g, x) for x in choice.inputs[1:]))
     else:
-        finite = _finite(g, mask)
+        finite = finite_mask(g, mask)
     tiles = tt.tiles(g.broadcast_to(finite, (*mask.shape[:2], queries, keys)))
     return tt.with_fill(tiles, HIDDEN) if keys % TILE_SIZE else tiles
-
-
-def _finite(g: Builder, mask: Value) -> Value:
-    wide = g.widen(mask)
-    return g.select(g.equal(wide, -math.inf), HIDDEN, g.binary(ops.MAXIMUM, wide, _LOWEST))
 
 
 @composes(HEADS)

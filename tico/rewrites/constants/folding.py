@@ -25,18 +25,18 @@ class Derived(Data):
         self.op, self.operands = node.op, operands
         self.steps: int = 1 + sum(data.steps for data in operands if isinstance(data, Derived))
         # The node is copied, so that a weight does not keep the Graph alive.
-        self._node = Node(node.op, [Value.constant(data) for data in operands], node.attrs, node.source)
+        self.node = Node(node.op, [Value.constant(data) for data in operands], node.attrs, node.source)
         self._index = index
         self._kept: Tensor | None = None
 
     @property
     def operation(self) -> tuple[str, str, int]:
         """Everything that decides the result, apart from the operands."""
-        return self.op.name, repr(self._node.attrs), self._index
+        return self.op.name, repr(self.node.attrs), self._index
 
     def apply(self, operands: Sequence[Tensor]) -> Tensor:
         """The result from the operands' tensors. An elementwise operator also takes slices of them."""
-        return run_node(self._node, operands)[self._index]
+        return run_node(self.node, operands)[self._index]
 
     def tensor(self) -> Tensor:
         if self._kept is not None:

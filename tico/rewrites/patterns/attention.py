@@ -6,6 +6,8 @@ import math
 from dataclasses import dataclass, field
 from functools import reduce
 
+import numpy as np
+
 from tico.ir import Builder, Node, Value, ops, rewrites
 from tico.ir.dims import Shape, product
 from tico.rewrites.match import before_reshapes, either_order, plain, scaled
@@ -14,6 +16,8 @@ _MASKED_SCORE = -1e9
 """Softmax gives a score this low no weight, if the row also has an ordinary score."""
 _SATURATED_SCORE = -1e30
 """A score plus this number rounds to this number, so adding it is the same as `masked_fill` with it."""
+_ABSORBING_SCORE = -(2.0**26)
+"""Added to a mask below this, float32 keeps next to nothing of a score."""
 _MOST_STEPS = 8
 
 
@@ -25,6 +29,8 @@ class _Scores:
     scale: float = 1.0
     masks: list[Value] = field(default_factory=list)
     shape: Shape | None = None
+    finite_masks: int = 0
+    """How many of the masks may hold a finite number other than 0."""
 
 
 @rewrites(ops.BATCH_MATMUL)
@@ -38,7 +44,9 @@ def fuse_attention(g: Builder, node: Node) -> Value | None:
     while (step := _reshape_or_cast(weights)) is not None:
         weights = step.inputs[0]
     softmax = weights.made_by(ops.SOFTMAX, alone=True)
-    scores = softmax and _scores(g, softmax.inputs[0], _MOST_STEPS)
+    scores = softmax and _scores(g, softmax.inputs[0], _MOST_STEPS, _SATURATED_SCORE)
+    if softmax and scores and scores.finite_masks > 1:  # they compete, so each keeps its own size
+        scores = _scores(g, softmax.inputs[0], _MOST_STEPS, _MASKED_SCORE)
     if not softmax or not scores or softmax.attrs["beta"] != 1 or node.attrs["adjoint_lhs"]:
         return None
     outer = (scores.shape or scores.product.output.shape)[:-2]
@@ -53,8 +61,21 @@ def fuse_attention(g: Builder, node: Node) -> Value | None:
     v = _swapped(g, v) if node.attrs["adjoint_rhs"] else v
     operands = [g.at_rank(g.reshape(x, (*outer, *x.shape[-2:])), 4) for x in (q, k, v)]
     if scores.masks:
-        operands.append(g.at_rank(reduce(g.add, [g.cast(mask, v.dtype) for mask in scores.masks]), 4))
+        mask = g.at_rank(reduce(g.add, [g.cast(mask, v.dtype) for mask in scores.masks]), 4)
+        operands.append(_relative_to_the_highest(g, mask) if scores.finite_masks > 1 else mask)
     return g.reshape(g.op(ops.ATTENTION, *operands, scale=scores.scale), node.output.shape)
+
+
+def _relative_to_the_highest(g: Builder, mask: Value) -> Value:
+    """A sum of masks as one that means the same in bfloat16, which cannot tell -1e9 from -1e9 - 1e4.
+
+    Where even the highest of a row absorbs the scores, the keys that have it share the weight equally.
+    """
+    wide = g.widen(mask)
+    highest = g.reduce(ops.REDUCE_MAX, wide, [-1], keep_dims=True)
+    is_highest = g.equal(wide, g.clamp(highest, float(np.finfo(wide.dtype.storage).min), None))  # and not -inf
+    shared = g.select(is_highest, g.constant(_SATURATED_SCORE, wide.dtype), -math.inf)
+    return g.cast(g.select(g.less(highest, _ABSORBING_SCORE), shared, g.sub(wide, highest)), mask.dtype)
 
 
 def _swapped(g: Builder, x: Value) -> Value:
@@ -67,14 +88,14 @@ def _reshape_or_cast(x: Value) -> Node | None:
     return node if node and node.inputs[0].shape[-2:] == x.shape[-2:] and node.inputs[0].dtype.is_float else None
 
 
-def _scores(g: Builder, x: Value, steps: int) -> _Scores | None:
+def _scores(g: Builder, x: Value, steps: int, highest_fill: float) -> _Scores | None:
     if not steps or len(x.uses) != 1:
         return None
     if (node := x.made_by(ops.BATCH_MATMUL)) is not None:
         return _Scores(node)
     if (node := _reshape_or_cast(x)) is not None:
-        return _scores(g, node.inputs[0], steps - 1)
-    if (pair := scaled(x)) and pair[1] > 0 and (scores := _scores(g, pair[0], steps - 1)):
+        return _scores(g, node.inputs[0], steps - 1, highest_fill)
+    if (pair := scaled(x)) and pair[1] > 0 and (scores := _scores(g, pair[0], steps - 1, highest_fill)):
         scores.scale *= pair[1]
         scores.masks = [g.mul(mask, pair[1]) for mask in scores.masks]
         return scores
@@ -82,20 +103,26 @@ def _scores(g: Builder, x: Value, steps: int) -> _Scores | None:
     if node is None:
         return None
     for inner, other in either_order(node) if node.op is ops.ADD else (node.inputs[1:], node.inputs[:0:-1]):
-        scores = _scores(g, inner, steps - 1) if inner.shape == x.shape else None
+        scores = _scores(g, inner, steps - 1, highest_fill) if inner.shape == x.shape else None
         if scores is None or scores.shape not in (None, x.shape):
             continue
-        mask = other if node.op is ops.ADD else _hiding_mask(g, node, other, scores)
+        mask = other if node.op is ops.ADD else _hiding_mask(g, node, other, scores, highest_fill)
         if mask is not None:
             scores.masks.append(mask)
+            scores.finite_masks += _may_be_finite(mask)
             scores.shape = x.shape
             return scores
     return None
 
 
-def _hiding_mask(g: Builder, select: Node, fill: Value, scores: _Scores) -> Value | None:
+def _may_be_finite(mask: Value) -> bool:
+    choice = before_reshapes(mask).made_by(ops.SELECT_V2)
+    return choice is None or any(x.scalar not in (0, -math.inf) for x in choice.inputs[1:])
+
+
+def _hiding_mask(g: Builder, select: Node, fill: Value, scores: _Scores, highest_fill: float) -> Value | None:
     """The mask to add in place of `masked_fill`."""
     if fill.scalar is None or not fill.scalar <= _MASKED_SCORE or (scores.masks and fill.scalar != -math.inf):
         return None
-    sides = [g.constant(min(fill.scalar, _SATURATED_SCORE), fill.dtype), g.constant(0, fill.dtype)]
+    sides = [g.constant(min(fill.scalar, highest_fill), fill.dtype), g.constant(0, fill.dtype)]
     return g.select(select.inputs[0], *(sides if select.inputs[1] is fill else sides[::-1]))

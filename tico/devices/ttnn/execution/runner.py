@@ -66,7 +66,7 @@ class ProgramRunner(Runner):
             inputs = [tensor.detach() if getattr(tensor, "requires_grad", False) else tensor for tensor in inputs]
             if self._store.is_torn:
                 raise DeviceError(f"An earlier call failed part-way. {NEEDS_RESET}")
-            if self.program.guard.limits:
+            if self.program.guard.limits or self.program.guard.hidden_rows:
                 each(check_guard, self.program.guard, inputs)
             if hook is not None or self._store.watcher is not None:
                 return self._counted(self.open_executor(), inputs, hook)
