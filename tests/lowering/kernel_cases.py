@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from math import inf, nan
 
 import torch
@@ -63,6 +64,21 @@ def attending(size, heads=2, length=64):
     return F.scaled_dot_product_attention, *randn(3, 1, heads, length, size)
 
 
+def long_and_padded(causal, length=736):
+    """Just long enough that the mask joins the keys. With `causal`, the second sequence's first queries see no key."""
+
+    def attend(q, k, v, keep):
+        past = torch.ones(length, length, dtype=torch.bool).tril()
+        return F.scaled_dot_product_attention(q, k, v, keep & past if causal else keep)
+
+    keep = torch.stack([torch.arange(length) < 500, torch.arange(length) > 70])
+    return attend, *randn(3, 2, 1, length, 32), keep[:, None, None]
+
+
+def two_masks(q, k, v, pad):
+    return ((q @ k.mT / 4).masked_fill(pad, -1e9) + torch.ones(12, 12).triu(1) * -1e9).softmax(-1) @ v
+
+
 def looked_up(table):
     return Net(lambda m, ids: m.table[ids], table=table), tensor([[0, 1, 2, 3, len(table) - 1, 77]])
 
@@ -115,6 +131,18 @@ def tails(x):
     return F.softplus(x), F.softplus(x).log(), F.mish(x), F.logsigmoid(-x)
 
 
+def near_one(x):
+    return (x * x + 1).log(), (1 - x).log(), x.exp() - 1, 1 - (-x).exp()
+
+
+def small_and_large():
+    return tensor([0, 4e-3, -0.02, 0.06, 0.5, 1, -3, -60])
+
+
+def beyond_one():
+    return tensor([-inf, -100, 1, 2, 100, 1e30, inf, nan])
+
+
 CASES = {
     "average of 256 channels": Case(lambda: pooled(256, 28, 2)),
     "average of 160 channels with padding": Case(lambda: pooled(160, 28, 3, 2, 1)),
@@ -134,7 +162,17 @@ CASES = {
     ),
     **{f"decoding a head of {n}": Case(lambda n=n: decoding(n)) for n in (96, 160, 192, 224, 256, 288)},
     **{f"attending with heads of {n}": Case(lambda n=n: attending(n)) for n in (160, 224)},
+    "a mask in the keys": Case(lambda: long_and_padded(causal=False)),
+    "a mask in the keys of causal attention": Case(lambda: long_and_padded(causal=True)),
+    "two finite masks": Case(lambda: (two_masks, *randn(3, 1, 4, 12, 16), (torch.arange(12) < 4).view(1, 1, 1, 12))),
+    "more causal queries than keys": Case(
+        lambda: (partial(F.scaled_dot_product_attention, is_causal=True), randn(1, 2, 40, 32), *randn(2, 1, 2, 5, 32))
+    ),
+    "a product of coordinates": Case(lambda: (lambda a, b: (a @ b).sin(), randn(20, 3) * 300, randn(3, 4))),
     "softplus tails": Case(lambda: (tails, tensor([-4.5, -5.5, -8.0, -30.0, 2.0])), each=True),
+    "logarithms and exponentials near 1": Case(lambda: (near_one, small_and_large()), each=True),
+    "float32 logarithms near 1": Case(lambda: (near_one, small_and_large()[2:]), "fp32", each=True),
+    "NaN from logarithms near 1": Case(lambda: (lambda x: [classified(y)[:2] for y in near_one(x)], beyond_one())),
     "powers of every pair": Case(every_pair, each=True),
     "fixed powers": Case(lambda: (fixed_powers, tensor([0, 1, -1.5, 3, 2.0**70, inf])), "fp32", 1e-5, each=True),
     "large angles": Case(angles, bound=1e-3, each=True),

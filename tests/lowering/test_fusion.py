@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.lowering.harness import Net, calls, check
+import tico
+from tests.lowering.harness import Net, assert_close, calls, check, launching_calls, program_of
 from tico.program.specs import BFLOAT4_B, BFLOAT8_B
 
 SLOPE = math.sqrt(2 / math.pi)
@@ -36,6 +37,25 @@ def test_a_convolution_asks_for_the_exact_gelu():
 def test_another_polynomial_is_no_gelu():
     net = Net(lambda m, x: 0.5 * x * (1 + torch.tanh(SLOPE * (x + 0.05 * x * x * x))))
     assert "gelu" not in calls(net, torch.randn(4, 8), precision="fp32")
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda x: torch.log(x * x + 1), {"multiply": 1, "log1p": 1}),
+        (lambda x: torch.log(1 - x), {"neg": 1, "log1p": 1}),
+        (lambda x: torch.exp(x) - 1, {"expm1": 1}),
+        (lambda x: 1 - torch.exp(x), {"expm1": 1, "neg": 1}),
+        (lambda x: torch.log(x * x + 2), {"multiply": 1, "add": 1, "log": 1}),
+        (lambda x: torch.exp(x) + 1, {"exp": 1, "add": 1}),
+    ],
+)
+def test_small_numbers_are_not_lost_beside_1(function, expected):
+    net = Net(lambda m, x: function(m.fc(x)), fc=nn.Linear(32, 8, bias=False))
+    model, small = tico.convert(net, (torch.zeros(4, 32),)), torch.randn(4, 32) / 100  # the example shows no need
+    with tico.load(model, "emulator", fallback=False) as session:
+        assert_close(session(small), net(small), 0.02)
+    assert launching_calls(program_of(model)) == {"linear": 1, **expected}
 
 
 def test_result_that_is_read_twice_keeps_its_activation_apart():

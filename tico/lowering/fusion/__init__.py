@@ -32,12 +32,15 @@ from tico.rewrites.patterns.attention_operands import absorb_scale, drop_known_m
 from tico.rewrites.patterns.fixed_gather import drop_gather_in_order
 from tico.rewrites.patterns.gelu import fuse_gelu
 from tico.rewrites.patterns.linear import matmul_to_linear
+from tico.rewrites.patterns.near_one import fuse_expm1, fuse_log1p
 from tico.rewrites.patterns.rms_norm import fuse_norm_weight, fuse_rms_norm, narrow_rms_norm
 from tico.rewrites.patterns.silu import fuse_silu
 
 PATTERNS = [
     fuse_gelu,
     fuse_silu,
+    fuse_log1p,
+    fuse_expm1,
     fuse_rms_norm,
     narrow_rms_norm,
     fuse_norm_weight,
