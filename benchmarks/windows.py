@@ -1,6 +1,6 @@
 """Random chains of convolutions and pools, of all sizes, on the mock: does the real ttnn take what lowering planned?
 
-    python -m benchmarks.windows [--count 200] [--first 0] [--arch blackhole] [--precision fp32]
+    python -m benchmarks.windows [--count 200] [--first 0] [--arch blackhole] [--precision fp32] [--large]
 
 Lowering only estimates how ttnn shards and how much L1 that takes. This is what holds the estimates to ttnn.
 """
@@ -60,6 +60,30 @@ def activation(rng, g, x):
     return g.op(rng.choice((ops.SILU, ops.HARD_SWISH, ops.GELU)), x)
 
 
+def large(seed):
+    """One convolution or pool of a large batch, of a large image, or with a wide window."""
+    rng, g = random.Random(seed), Builder()
+    while True:
+        side, batch = rng.choice((*SIDES, 512, 1024)), rng.choice((1, 1, 1, 4, 32, 100, 256, 1000))
+        image = rng.choice([(side, side)] * 4 + [(side, 2 * side), (1, side * 200)])
+        x = Value((batch, *image, rng.choice(CHANNELS)), DType.FLOAT32, name="x")
+        if MOST_ELEMENTS // 4 < x.numel // x.shape[3] * max(x.shape[3], 32) <= 6 * MOST_ELEMENTS:
+            break
+    gap, step, channels = rng.choice((1, 1, 1, 2, 6, 18, 36)), rng.choice((1, 1, 2)), x.shape[3]
+    size = rng.choice((3, 3, 3, 5, 7) if gap == 1 and channels < 1024 else (3,))
+    kernel = tuple(size if side > 1 else 1 for side in image)
+    if rng.random() < 0.25:
+        kernel = tuple(rng.choice((n, min(side, 4 * n + 1) | 1)) for n, side in zip(kernel, image))
+        options = {"kernel": kernel, "stride": (step, step), "padding": tuple((n // 2,) * 2 for n in kernel)}
+        return Graph([x], g.nodes, [g.op(rng.choice((ops.MAX_POOL_2D, ops.AVERAGE_POOL_2D)), x, **options)])
+    options = {"stride": (step, step), "dilation": (gap, gap), "padding": tuple((n // 2 * gap,) * 2 for n in kernel)}
+    is_depthwise = rng.random() < 0.25
+    outputs = channels if is_depthwise else rng.choice([n for n in CHANNELS if n <= min(max(2 * channels, 64), 512)])
+    weight = torch.zeros(1 if is_depthwise else outputs, *kernel, channels)
+    op = ops.DEPTHWISE_CONV_2D if is_depthwise else ops.CONV_2D
+    return Graph([x], g.nodes, [g.op(op, x, g.tensor(weight), g.tensor(torch.zeros(outputs)), **options)])
+
+
 def chain(seed):
     rng, g = random.Random(seed), Builder()
     while True:
@@ -80,13 +104,14 @@ def main():
     parser.add_argument("--seeds", type=int, nargs="+", help="only these")
     parser.add_argument("--arch", default="wormhole")
     parser.add_argument("--precision", default="bf16")
+    parser.add_argument("--large", action="store_true", help="single windows that have to be split, not chains")
     args = parser.parse_args()
     options = Options(precision=args.precision, arch=args.arch, fallback=False)
     seeds = args.seeds or range(args.first, args.first + args.count)
     device = MockBackend(Model({}), options)  # keeps the mock open between chains
     refused = 0
     for seed in seeds:
-        graph, backend = chain(seed), MockBackend(Model({}), options)
+        graph, backend = (large if args.large else chain)(seed), MockBackend(Model({}), options)
         try:
             backend.prepare(graph.copy())([torch.zeros(graph.inputs[0].shape)])
         except TicoError as error:

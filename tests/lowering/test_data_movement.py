@@ -53,10 +53,9 @@ def test_on_the_mock(name, place, mock):
 
 
 @pytest.mark.ttnn
-@pytest.mark.filterwarnings("ignore::tico.errors.TicoWarning")
-@pytest.mark.parametrize(("rows", "on_host"), [(1, []), (2, ["REVERSE_V2"])])
-def test_indices_too_many_to_repeat_in_l1_go_to_the_host(rows, on_host):
+@pytest.mark.parametrize("rows", [1, 2])
+def test_indices_too_many_to_repeat_in_l1_stay_on_the_device(rows):
     x = torch.ones(rows, 200_000, dtype=torch.int32)
     with tico.load(tico.convert(Net(lambda m, x: x.flip(-1)), (x,)), "mock") as session:
         assert session(x).shape == x.shape
-        assert [entry["operator"] for entry in session.report()["host_ops"]] == on_host
+        assert session.report()["host_ops"] == []

@@ -13,7 +13,6 @@ from tico.ir.digits import is_short_product
 from tico.lowering.plan.schedule import final_downloads
 from tico.lowering.rules.activation import separate_activation
 from tico.lowering.rules.short_products import product_by_elements
-from tico.lowering.select import l1
 from tico.lowering.select.formats import Formats
 from tico.lowering.select.layouts import note_preferred_layouts
 from tico.lowering.select.lowerer import Lowerer
@@ -21,6 +20,7 @@ from tico.lowering.select.nonfinite import RESTORES
 from tico.lowering.select.refusals import Refusals
 from tico.lowering.select.registry import RULES, Rule
 from tico.program.calls import Refused, written_operand
+from tico.program.sharding import LARGEST_SHARD
 from tico.program.specs import TILE, Spec
 from tico.program.steps import Call, DeviceTensor, HostTensor, Program
 from tico.program.target import Target
@@ -142,7 +142,7 @@ class Driver:
         try:
             with tt.attempt():
                 if rule.sharded:
-                    tt.make_room(l1.LARGEST_SHARD)
+                    tt.make_room(LARGEST_SHARD)
                 else:
                     tt.spill()
                 results: Any = rule.apply(tt, *node.inputs, **node.attrs)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from tico.ir import Node, Value
 from tico.lowering.select.registry import RULES
 from tico.program.calls import FUNCTIONS
+from tico.program.calls.movement import reshape_fits
 from tico.program.specs import BFLOAT16, DRAM, ROW_MAJOR, TILE, Layout, Spec
 
 
@@ -57,16 +58,34 @@ def route(have: Spec, want: Spec) -> list[Move]:
             moves.append(Move(function, argument, is_view))
             have = replace(have, **change)
 
+    def reshape() -> None:
+        nonlocal have
+        is_one_row = count == max(old, new)
+        if is_long and min(old, new) == 1 and (have.layout is ROW_MAJOR or is_one_row) and have.shape[-1] != new:
+            # To or from rows of one element, so this is a transpose, which takes rows of any length.
+            rows = count // max(old, new)
+            move("ttnn.reshape", shape=(rows, new, old))
+            moves.append(Move("ttnn.permute", [0, 2, 1], False))
+            have = replace(have, shape=(rows, old, new))
+        move("ttnn.reshape", shape=want.shape)
+
+    count, old, new = math.prod(have.shape), (1, *have.shape)[-1], (1, *want.shape)[-1]
+    is_long = old != new and not reshape_fits(replace(have, layout=ROW_MAJOR), want.shape)
     if want.memory is DRAM or replace(have, memory=want.memory) != want:
         move("ttnn.to_memory_config", memory=DRAM)
+    if is_long and min(old, new) > 1:
+        if have.layout is ROW_MAJOR:
+            move("ttnn.reshape", shape=(count // old, old))
+        move("ttnn.to_layout", layout=TILE)
+        move("ttnn.reshape", shape=want.shape if want.layout is TILE else (count // new, new))
     # A reshape goes on the row-major side of a layout change, where it is a view more often.
     if have.layout is ROW_MAJOR:
-        move("ttnn.reshape", shape=want.shape)
+        reshape()
     if have.dtype is not want.dtype:
         move("ttnn.to_layout", layout=TILE)
         move("ttnn.typecast", dtype=want.dtype)
     move("ttnn.to_layout", layout=want.layout)
-    move("ttnn.reshape", shape=want.shape)
+    reshape()
     return moves
 
 

@@ -14,6 +14,7 @@ from tico.lowering.select.formats import Formats
 from tico.lowering.select.layouts import is_mostly_padding, launches, route
 from tico.program.builder import Calls
 from tico.program.calls import Refused, refuse_unless
+from tico.program.sharding import BUDGET
 from tico.program.specs import DRAM, ROW_MAJOR, TILE, DataType, Layout, Memory, Spec
 from tico.program.steps import DeviceTensor, HostTensor
 from tico.program.target import Target
@@ -196,7 +197,7 @@ class Lowerer(Calls):
     def make_room(self, need: int, keep: Sequence[DeviceTensor] = ()) -> None:
         """Spill, unless `need` bytes a core are free beside the tensors in L1."""
         sizes = [l1.resident_bytes(tensor.spec, self.target) for tensor in self.in_l1()]
-        if need + sum(sizes) > l1.BUDGET or len(sizes) > l1.MOST_TENSORS:
+        if need + sum(sizes) > BUDGET or len(sizes) > l1.MOST_TENSORS:
             self.spill(keep)
 
     def spill(self, keep: Sequence[DeviceTensor] = ()) -> None:

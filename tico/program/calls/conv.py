@@ -21,7 +21,7 @@ from tico.program.calls.table import (
     require_rows,
     tiles_of,
 )
-from tico.program.sharding import BLOCK, shard
+from tico.program.sharding import BLOCK, Window, shard
 from tico.program.specs import (
     BFLOAT8_B,
     BFLOAT16,
@@ -40,6 +40,7 @@ from tico.program.specs import (
 from tico.program.target import SMALLEST
 
 Sizes = Sequence[int]
+_NO_SLICES = "may find no slices of the image that fit in L1"
 
 
 def four_sides(padding: Sizes) -> tuple[int, ...]:
@@ -74,6 +75,14 @@ def averages_fit(channels: int, kernel: Sizes, compute_config: TtnnObject | None
     """An average over 32 pixels or fewer takes up to 8 tiles of channels at a time, whatever the register holds."""
     at_a_time = 4 if math.prod(kernel) > TILE_SIZE else 8
     return min(math.ceil(channels / TILE_SIZE), at_a_time) <= destination_tiles(compute_config)
+
+
+def _window(
+    x: Spec, image: Sizes, result: Sizes, kernel: Sizes, stride: Sizes, dilation: Sizes, padding: Sizes
+) -> Window:
+    top, bottom, left, right = four_sides(padding)
+    geometry = tuple(kernel), tuple(stride), tuple(dilation), ((top, bottom), (left, right))
+    return Window(tuple(image), tuple(result), *geometry, 4 if x.dtype is FLOAT32 else 2, SMALLEST)
 
 
 def _require_image(x: Spec, batch: int, height: int, width: int, channels: int) -> None:
@@ -147,6 +156,9 @@ def conv2d(
     shape = (1, 1, batch_size * math.prod(counts), out_channels)
     layout = config.option("output_layout", TILE)
     is_sliced = input_tensor.memory is Memory.DRAM and slice_config is None
+    ends = (batch_size, *image, in_channels), (batch_size, *counts, out_channels)
+    window = _window(input_tensor, *ends, kernel_size, stride, dilation, padding)
+    refuse_unless(not is_sliced or window.convolution_can_be_sliced, _NO_SLICES)
     return Spec(shape, dtype or input_tensor.dtype, layout, Memory.DRAM if is_sliced else Memory.PICKED)
 
 
@@ -192,6 +204,9 @@ def max_pool2d(
     within = max(sides[:2]) <= kernel_size[0] // 2 and max(sides[2:]) <= kernel_size[1] // 2
     refuse_unless(within, "pads by at most half its window")
     counts = window_counts((input_h, input_w), kernel_size, stride, padding, dilation, ceil_mode)
+    ends = (batch_size, input_h, input_w, channels), (batch_size, *counts, channels)
+    window = _window(x, *ends, kernel_size, stride, dilation, padding)
+    refuse_unless(x.memory is not Memory.DRAM or window.pool_can_be_sliced, _NO_SLICES)
     shape = (1, 1, batch_size * math.prod(counts), channels)
     return Spec(shape, BFLOAT16, output_layout, Memory.PICKED)
 

@@ -33,6 +33,17 @@ from tico.program.specs import (
 )
 
 PLAIN_FORMATS = (BFLOAT16, FLOAT32, INT32, UINT32)
+_ROWS_IN_L1_BYTES = 1 << 20
+_LONG_ROWS = "holds whole rows in L1, and these are too long"
+
+
+def _row_bytes(x: Spec) -> int:
+    return (1, *x.shape)[-1] * (4 if x.dtype in (FLOAT32, INT32, UINT32) else 2)
+
+
+def rows_fit(x: Spec, count: int = 4) -> bool:
+    """Whether a core has room for so many rows. Most moves work on whole rows, even where they are given tiles."""
+    return count * _row_bytes(x) <= _ROWS_IN_L1_BYTES
 
 
 def _to_layout_path(x: Spec, layout: Layout) -> KernelPath:
@@ -61,6 +72,7 @@ def to_memory_config(x: Spec, memory: Memory | TtnnObject) -> Spec:
 
 @declares("ttnn.clone", exact=True)
 def clone(x: Spec) -> Spec:
+    refuse_unless(x.layout is TILE or rows_fit(x, 2), _LONG_ROWS)
     require_interleaved(x)
     return x.like()
 
@@ -89,6 +101,14 @@ def _keeps_pages(x: Spec, shape: Sequence[int]) -> bool:
     return old_width == width and (x.layout is ROW_MAJOR or old_height == height or whole_tiles)
 
 
+def reshape_fits(x: Spec, shape: Sequence[int]) -> bool:
+    """A row-major reshape holds two old rows and a new one, and twice that if one length divides the other."""
+    if x.layout is TILE or _keeps_pages(x, shape):
+        return True
+    old, new = _row_bytes(x), _row_bytes(x.like(shape=shape))
+    return (2 * old + new) * (1 if max(old, new) % min(old, new) else 2) <= _ROWS_IN_L1_BYTES
+
+
 def _reshape_path(x: Spec, shape: Sequence[int]) -> KernelPath:
     if _keeps_pages(x, shape):
         return None
@@ -99,6 +119,7 @@ def _reshape_path(x: Spec, shape: Sequence[int]) -> KernelPath:
 def reshape(x: Spec, shape: Sequence[int]) -> Spec:
     same_count = math.prod(shape) == math.prod(x.shape) and min(shape, default=0) >= 0
     refuse_unless(same_count, f"cannot turn {list(x.shape)} into {list(shape)}")
+    refuse_unless(not math.prod(shape) or reshape_fits(x, shape), _LONG_ROWS)
     return x.like(shape=shape)
 
 
@@ -124,6 +145,8 @@ def _permute_path(x: Spec, dims: Sequence[int]) -> KernelPath:
 def permute(x: Spec, dims: Sequence[int]) -> Spec:
     axes = [axis_of(x, dim) for dim in dims]
     refuse_unless(sorted(axes) == list(range(x.rank)), "needs each dimension once")
+    moves_rows = x.layout is ROW_MAJOR and axes[-1:] == [x.rank - 1] and not _moves_only_ones(x, dims)
+    refuse_unless(not moves_rows or rows_fit(x, 2), _LONG_ROWS)
     return x.like(shape=[x.shape[axis] for axis in axes])
 
 
@@ -140,7 +163,7 @@ def concat(tensors: Sequence[Spec], dim: int) -> Spec:
     kinds = {(resized(x.shape, axis, 0), x.dtype, x.layout) for x in tensors}
     refuse_unless(len(kinds) == 1, "needs one dtype, one layout, and shapes that differ only in `dim`")
     size = sum(x.shape[axis] for x in tensors)
-    return first.like(shape=resized(first.shape, axis, size), memory=Memory.DRAM)
+    return _with_short_rows(first.like(memory=Memory.DRAM), resized(first.shape, axis, size))
 
 
 def _keeps_shape(infer: Any) -> Any:
@@ -156,7 +179,10 @@ def slice_(x: Spec, starts: Sequence[int], ends: Sequence[int], steps: Sequence[
     within = all(0 <= a < b <= size for a, b, size in zip(starts, ends, x.shape, strict=True))
     refuse_unless(within, "needs a range that is inside the tensor and not empty")
     require_interleaved(x)
-    return x.like(shape=[len(range(*bounds)) for bounds in zip(starts, ends, steps, strict=True)])
+    result = x.like(shape=[len(range(*bounds)) for bounds in zip(starts, ends, steps, strict=True)])
+    # A row that starts at a whole tile is copied piece by piece.
+    refuse_unless(rows_fit(x) if max(steps) > 1 else starts[-1] % TILE_SIZE == 0 or rows_fit(result, 2), _LONG_ROWS)
+    return result
 
 
 def pad(x: Spec, padding: Sequence[Sequence[int]], value: float) -> Spec:
@@ -173,7 +199,13 @@ def pad(x: Spec, padding: Sequence[Sequence[int]], value: float) -> Spec:
     is_packed = x.dtype is FLOAT32 and x.layout is ROW_MAJOR
     refuse_unless(value == 0 or not is_packed, "writes the value of a row-major float32 as two bfloat16 halves")
     require_interleaved(x)
-    return x.like(shape=[size + sum(pair) for size, pair in zip(x.shape, padding, strict=True)])
+    return _with_short_rows(x, [size + sum(pair) for size, pair in zip(x.shape, padding, strict=True)])
+
+
+def _with_short_rows(x: Spec, shape: Sequence[int]) -> Spec:
+    result = x.like(shape=shape)
+    refuse_unless(rows_fit(result), _LONG_ROWS)
+    return result
 
 
 def _stays_in_its_tiles(x: Spec, padding: Sequence[Sequence[int]], value: float) -> bool:
@@ -184,7 +216,7 @@ def repeat(x: Spec, repeats: Sequence[int]) -> Spec:
     refuse_unless(x.rank and len(repeats) == x.rank, "needs a count for each dimension")
     refuse_unless(min(repeats) > 0, "cannot make an empty tensor")
     require_interleaved(x)
-    return x.like(shape=[size * count for size, count in zip(x.shape, repeats, strict=True)])
+    return _with_short_rows(x, [size * count for size, count in zip(x.shape, repeats, strict=True)])
 
 
 def expand(x: Spec, shape: Sequence[int]) -> Spec:
@@ -192,7 +224,7 @@ def expand(x: Spec, shape: Sequence[int]) -> Spec:
     grows = all(old in (1, new) and new > 0 for old, new in zip(x.shape, shape, strict=True))
     refuse_unless(grows, "grows only dimensions of size 1")
     require_interleaved(x)
-    return x.like(shape=shape)
+    return _with_short_rows(x, shape)
 
 
 def _slice_path(x: Spec, starts: Sequence[int], ends: Sequence[int], steps: Sequence[int] | None = None) -> KernelPath:

@@ -11,17 +11,20 @@ from tico.lowering.rules.integers import as_indices, require_int32
 from tico.lowering.select.lowerer import Lowerer, Sizes
 from tico.lowering.select.registry import composes, lowers
 from tico.program.calls import refuse_unless
-from tico.program.specs import BFLOAT16, LARGEST_BFLOAT16, ROW_MAJOR, TILE
+from tico.program.specs import BFLOAT16, LARGEST_BFLOAT16, ROW_MAJOR, TILE, TILE_SIZE
 from tico.program.steps import DeviceTensor
 
 _WIDEST_TABLE = 1 << 16  # ttnn.embedding holds whole rows in L1
+_LONGEST_INDEX_ROW = 1 << 16  # so do ttnn.expand and ttnn.reshape
 _SHORT_TABLE = 256  # ttnn.gather reads every row, which up to here costs less than several embeddings do
 
 
 def _in_every_row(tt: Lowerer, indices: Value, size: int, rows: int) -> DeviceTensor:
-    refuse_unless(rows == 1 or indices.numel <= _WIDEST_TABLE, "a row of so many indices does not fit in L1")
-    tensor = as_indices(tt, indices, size, ROW_MAJOR, (1, int(indices.numel)))
-    return tensor if rows == 1 else tt.expand(tensor, [rows, indices.numel])
+    count = int(indices.numel)
+    if rows > 1 and count > _LONGEST_INDEX_ROW:
+        return tt.permute(tt.expand(as_indices(tt, indices, size, ROW_MAJOR, (count, 1)), [count, rows]), [1, 0])
+    tensor = as_indices(tt, indices, size, ROW_MAJOR, (1, count))
+    return tensor if rows == 1 else tt.expand(tensor, [rows, count])
 
 
 @lowers(ops.GATHER, layout=ROW_MAJOR)
@@ -37,8 +40,9 @@ def embedding(tt: Lowerer, x: Value, indices: Value, *, axis: int, batch_dims: i
 
 
 def _as_rows(tt: Lowerer, indices: Value, size: int) -> DeviceTensor:
-    shape = indices.static_shape if indices.rank == 2 else (1, int(indices.numel))
-    return as_indices(tt, indices, size, ROW_MAJOR, shape)
+    count, last = int(indices.numel), (1, *indices.static_shape)[-1]
+    keeps_rows = last >= TILE_SIZE if count > _LONGEST_INDEX_ROW else indices.rank == 2
+    return as_indices(tt, indices, size, ROW_MAJOR, (count // last, last) if keeps_rows else (1, count))
 
 
 def _on_first_axis(g: Builder, x: Value, indices: Value, axis: int) -> Value:

@@ -9,17 +9,7 @@ from tico.lowering.rules.integers import require_int32
 from tico.lowering.rules.pointwise.elementwise import number_for
 from tico.lowering.select.lowerer import Lowerer, Sizes
 from tico.lowering.select.registry import composes, lowers
-from tico.program.calls import refuse_unless
-from tico.program.specs import BFLOAT16
 from tico.program.steps import DeviceTensor
-
-_LONGEST_ROW_BYTES = 256 << 10  # a call holds up to four rows in L1
-_TOO_LONG = "a row does not fit in L1"
-
-
-def has_long_rows(tt: Lowerer) -> bool:
-    itemsize = 2 if tt.format(tt.result) is BFLOAT16 else 4
-    return any(x.rank and x.static_shape[-1] * itemsize > _LONGEST_ROW_BYTES for x in (*tt.node.inputs, tt.result))
 
 
 @lowers(ops.RESHAPE, sharded=True)
@@ -37,21 +27,18 @@ def transpose(tt: Lowerer, x: Value, *, perm: Sizes) -> DeviceTensor | Value:
 @lowers(ops.CONCATENATION)
 def concatenation(tt: Lowerer, *parts: Value, axis: int) -> DeviceTensor:
     require_int32(*parts)
-    refuse_unless(not has_long_rows(tt), _TOO_LONG)
     layout = tt.layout_of(next((x for x in parts if tt.held(x)), parts[0]))
     return tt.concat([tt.get(x, layout) for x in parts if x.numel != 0], axis)
 
 
 @lowers(ops.SLICE)
 def slice_(tt: Lowerer, x: Value, *, begin: Sizes, size: Sizes, step: Sizes) -> DeviceTensor:
-    refuse_unless(max(step) == 1 or not has_long_rows(tt), _TOO_LONG)
     ends = [first + (count - 1) * stride + 1 for first, count, stride in zip(begin, size, step)]
     return tt.slice(x, list(begin), ends, list(step))
 
 
 @lowers(ops.PAD)
 def pad(tt: Lowerer, x: Value, *, padding: tuple[Sizes, ...], value: float) -> DeviceTensor:
-    refuse_unless(not has_long_rows(tt), _TOO_LONG)
     in_front = any(before for before, _ in padding)
     return tt.pad(tt.rows(x) if in_front else x, list(padding), number_for(tt, value, x))
 
@@ -82,7 +69,6 @@ def reverse(g: Builder, x: Value, *, axis: int) -> Value:
 def broadcast_to(tt: Lowerer, x: Value, *, shape: Sizes) -> DeviceTensor | Value:
     if x.numel == tt.result.numel:
         return x
-    refuse_unless(not has_long_rows(tt), _TOO_LONG)
     return tt.expand(tt.get(x, shape=(1,) * (len(shape) - x.rank) + x.static_shape), list(shape))
 
 
@@ -90,5 +76,4 @@ def broadcast_to(tt: Lowerer, x: Value, *, shape: Sizes) -> DeviceTensor | Value
 def tile(tt: Lowerer, x: Value, *, multiples: Sizes) -> DeviceTensor | Value:
     if x.numel == tt.result.numel:
         return x
-    refuse_unless(not has_long_rows(tt), _TOO_LONG)
     return tt.repeat(x, list(multiples))

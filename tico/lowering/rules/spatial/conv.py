@@ -1,9 +1,11 @@
-"""Convolutions. A chain of them stays flattened and sharded in L1, and one that is too large is sliced from DRAM."""
+"""Convolutions. A chain of them stays flattened and sharded in L1, and one that is too large runs in parts."""
 
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from functools import reduce
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -11,19 +13,22 @@ import numpy as np
 from tico.ir import Builder, Value, ops
 from tico.lowering.fusion.activation import ACTIVATED
 from tico.lowering.rules.activation import activate, fused_activation
+from tico.lowering.rules.spatial.parts import by_images, by_lines, live_taps, most_images, most_lines, trimmed
 from tico.lowering.rules.spatial.windows import Padding, image_for, pad_image, pick_rows, taps, unrolled, window_of
-from tico.lowering.select import l1
 from tico.lowering.select.lowerer import Lowerer, Sizes
 from tico.lowering.select.registry import composes, lowers
 from tico.program.calls import refuse_unless
 from tico.program.calls.conv import widest_kernel
-from tico.program.sharding import BLOCK, HEIGHT
+from tico.program.sharding import BLOCK, Window
 from tico.program.specs import DEVICE, ROW_MAJOR, TILE_SIZE, Memory, Spec, TtnnObject, unary
 from tico.program.steps import DeviceTensor
 
 DEPTHWISE = (ops.DEPTHWISE_CONV_2D, ACTIVATED[ops.DEPTHWISE_CONV_2D])
 CONVOLUTIONS = (ops.CONV_2D, ACTIVATED[ops.CONV_2D], *DEPTHWISE)
 _MOST_DENSE_WEIGHTS = 1 << 26
+_MOST_UNROLLED_BYTES = 1 << 29
+_TOO_LARGE = "the convolution's window does not fit in L1"
+_can_be_sliced = attrgetter("convolution_can_be_sliced")
 
 
 def _filters(tt: Lowerer, weight: Value) -> Value:
@@ -41,6 +46,8 @@ def conv2d(
 ) -> DeviceTensor | Value:
     refuse_unless(weight.data is not None and bias.data is not None, "ttnn.conv2d prepares its weights on the host")
     window = window_of(tt, x, _kernel(weight), **geometry)
+    if window.image[0] > 1 and all(tensor.layout is ROW_MAJOR for tensor in tt.held(x)):
+        window = replace(window, is_row_major=True)
     filters = _filters(tt, weight)
     groups = x.static_shape[3] // filters.static_shape[3]
     plan = _plan_in_l1(window)
@@ -52,11 +59,12 @@ def conv2d(
     # ttnn makes room in its index tables for 15 lines of the result in every 32 pixels.
     is_narrow = window.result[2] <= 2 and window.result[0] * window.result[1] > 15
     refuse_unless(window.is_pointwise or not is_narrow, "ttnn.conv2d fails on a result that is 1 or 2 pixels wide")
-    refuse_unless(plan or _fits_in_slices(window), "the convolution's weights do not fit in L1")
     dense = math.prod(window.kernel) * window.image[3] * window.result[3]
     refuse_unless(
         groups == 1 or dense <= _MOST_DENSE_WEIGHTS, "ttnn.conv2d would fill the groups up with too many zeros"
     )
+    if not plan and not window.convolution_can_be_sliced:
+        return _in_parts(tt, x, weight, bias, window)
     need, options = plan or (None, {})
     dtype = tt.format(x)
     config = TtnnObject("ttnn.Conv2dConfig")(
@@ -99,7 +107,7 @@ def conv2d(
     )
 
 
-def _in_strips(tt: Lowerer, x: Value, weight: Value, bias: Value, window: l1.Window, widest: int) -> Value:
+def _in_strips(tt: Lowerer, x: Value, weight: Value, bias: Value, window: Window, widest: int) -> Value:
     """The sum of the convolutions with strips of the kernel, each at most `widest` taps wide."""
     g, op = tt.g, ops.DEPTHWISE_CONV_2D if tt.node.op in DEPTHWISE else ops.CONV_2D
     padded = pad_image(g, x, ((0, 0), window.padding[1]))
@@ -118,31 +126,53 @@ def _as_one_line(tt: Lowerer, x: Value, weight: Value, bias: Value) -> Value:
     return tt.g.clone_with(tt.node, *(tt.g.transpose(y, (0, 2, 1, 3)) for y in (x, weight)), bias, **swapped)
 
 
-def _plan_in_l1(window: l1.Window) -> tuple[int, dict[str, Any]] | None:
+def _plan_in_l1(window: Window) -> tuple[int, dict[str, Any]] | None:
     """The bytes needed and the options, with the tallest blocks that fit."""
-    scheme = window.scheme
-    _, (rows, _) = window.shards(scheme)
-    lower = [] if window.is_pointwise else [size for size in (256, 128, 64, TILE_SIZE) if size < rows]
-    for block_rows in (rows, *lower):
-        buffers = window.buffer_bytes(scheme, block_rows)
-        if window.fits(scheme, buffers):
-            options = {"shard_layout": TtnnObject(f"ttnn.TensorMemoryLayout.{scheme}"), "reshard_if_not_optimal": True}
-            if block_rows < rows:
-                options["act_block_h_override"] = block_rows  # type: ignore[assignment]
-            return window.tensor_bytes(scheme) + buffers, options
+    # ttnn can slice a single image that does not fit, which is better than a scheme that does not suit it.
+    for scheme in dict.fromkeys((window.scheme, BLOCK) if window.image[0] > 1 else (window.scheme,)):
+        _, (rows, _) = window.shards(scheme)
+        lower = [] if window.is_pointwise else [size for size in (256, 128, 64, TILE_SIZE) if size < rows]
+        for block_rows in (rows, *lower):
+            buffers = window.buffer_bytes(scheme, block_rows)
+            if window.fits(scheme, buffers):
+                layout = TtnnObject(f"ttnn.TensorMemoryLayout.{scheme}")
+                options: dict[str, Any] = {"shard_layout": layout, "reshard_if_not_optimal": True}
+                if block_rows < rows:
+                    options["act_block_h_override"] = block_rows
+                return window.tensor_bytes(scheme) + buffers, options
     return None
 
 
-def _fits_in_slices(window: l1.Window) -> bool:
-    return min(window.buffer_bytes(scheme, TILE_SIZE) for scheme in (HEIGHT, BLOCK)) <= 4 * l1.BUDGET
+def _in_parts(tt: Lowerer, x: Value, weight: Value, bias: Value, window: Window) -> Value:
+    """A convolution that is too large for ttnn to slice."""
+    if (live := live_taps(window)) != [range(size) for size in window.kernel]:
+        for axis, kept in enumerate(live, 1):
+            weight = tt.g.narrow(weight, axis, kept[0], len(kept))
+        image, changes = trimmed(tt.g, x, window)
+        return tt.g.clone_with(tt.node, image, weight, bias, **changes)
+    if window.image[0] > 1:
+        in_l1, sliced = most_images(window, _plan_in_l1), most_images(window, _can_be_sliced)
+        # Large weights leave room for few images. ttnn then spreads the channels over more cores than a plan does.
+        count = in_l1 if 4 * in_l1 >= sliced else sliced
+        refuse_unless(count or _lines_at_a_time(window.with_images(1)), _TOO_LARGE)
+        return by_images(tt, window, count or 1)
+    count = _lines_at_a_time(window)
+    refuse_unless(count, _TOO_LARGE)
+    return by_lines(tt, window, count)
 
 
-def _is_patches(window: l1.Window) -> bool:
+def _lines_at_a_time(window: Window) -> int:
+    """0 where the bands would overlap by more than they hold."""
+    count = most_lines(window, _can_be_sliced)
+    return count if count * window.stride[0] >= window.reach[0] else 0
+
+
+def _is_patches(window: Window) -> bool:
     """Whether the windows lie side by side, which makes the convolution a plain matrix product."""
     return window.kernel == window.stride and window.dilation == (1, 1) and not any(map(any, window.padding))
 
 
-def _patches(g: Builder, x: Value, window: l1.Window) -> Value:
+def _patches(g: Builder, x: Value, window: Window) -> Value:
     (batch, lines, columns, _), (down, across), channels = window.result, window.kernel, window.image[3]
     whole = g.slice(x, (0, 0, 0, 0), (batch, lines * down, columns * across, channels))
     if down > 1:
@@ -160,6 +190,11 @@ def conv_by_matmul(tt: Lowerer, x: Value, weight: Value, bias: Value, *, activat
     """For weights that are computed on the device, and whatever else ttnn.conv2d cannot take."""
     g, window = tt.g, window_of(tt, x, _kernel(weight), **geometry)
     outputs, count = window.result[3], math.prod(window.kernel)
+    if not _can_be_unrolled(window):
+        if window.image[0] > 1:
+            return by_images(tt, window, most_images(window, _can_be_unrolled) or 1)
+        if lines := most_lines(window, _can_be_unrolled):
+            return by_lines(tt, window, lines)
     if tt.node.op in DEPTHWISE and outputs == window.image[3]:
         products = g.mul(taps(g, x, window), g.reshape(weight, (count, 1, outputs)))
         return activate(g, g.add(g.reduce(ops.SUM, products, [0]), bias), activation)
@@ -173,6 +208,11 @@ def conv_by_matmul(tt: Lowerer, x: Value, weight: Value, bias: Value, *, activat
         return _linear(g, rows, filters, bias, activation)
     sums = g.matmul(rows, g.reshape(filters, (groups, -1, count * depth)), adjoint_rhs=True)
     return activate(g, g.add(g.reshape(g.transpose(sums, (1, 0, 2)), (-1, outputs)), bias), activation)
+
+
+def _can_be_unrolled(window: Window) -> bool:
+    pixel_bytes = max(window.image[3], TILE_SIZE) * window.itemsize
+    return math.prod((*window.kernel, *window.result[:3], pixel_bytes)) <= _MOST_UNROLLED_BYTES
 
 
 @composes(ops.TRANSPOSE_CONV)

@@ -7,21 +7,21 @@ import math
 import numpy as np
 
 from tico.ir import Builder, DType, Value
-from tico.lowering.select import l1
 from tico.lowering.select.lowerer import Lowerer, Sizes
+from tico.program.sharding import Window
 from tico.program.specs import FLOAT32, ROW_MAJOR
 from tico.program.steps import DeviceTensor
 
 Padding = tuple[tuple[int, int], ...]
 
 
-def window_of(tt: Lowerer, x: Value, kernel: Sizes, stride: Sizes, dilation: Sizes, padding: Padding) -> l1.Window:
+def window_of(tt: Lowerer, x: Value, kernel: Sizes, stride: Sizes, dilation: Sizes, padding: Padding) -> Window:
     itemsize = 4 if tt.format(x) is FLOAT32 else 2
     geometry = tuple(kernel), tuple(stride), tuple(dilation), padding
-    return l1.Window(x.static_shape, tt.result.static_shape, *geometry, itemsize, tt.target)
+    return Window(x.static_shape, tt.result.static_shape, *geometry, itemsize, tt.target)
 
 
-def image_for(tt: Lowerer, x: Value, window: l1.Window, need: int | None) -> DeviceTensor:
+def image_for(tt: Lowerer, x: Value, window: Window, need: int | None) -> DeviceTensor:
     """`x` flattened, with `need` bytes of L1 free. With None, it is in DRAM and all of L1 is free."""
     held = tt.held(x)
     if need is None:
@@ -42,7 +42,7 @@ def pick_pixels(g: Builder, x: Value, lines: np.ndarray, columns: np.ndarray) ->
     return pick_rows(g, x, channels, places)
 
 
-def _tap_places(window: l1.Window) -> np.ndarray:
+def _tap_places(window: Window) -> np.ndarray:
     """For each tap of the kernel and each pixel of the result, the number of a pixel in the padded images."""
     height, width = (size + sum(pair) for size, pair in zip(window.image[1:3], window.padding))
     down, across, image, line, column = np.ix_(*map(range, (*window.kernel, *window.result[:3])))
@@ -51,14 +51,14 @@ def _tap_places(window: l1.Window) -> np.ndarray:
     return places.reshape(math.prod(window.kernel), -1)
 
 
-def taps(g: Builder, x: Value, window: l1.Window) -> Value:
+def taps(g: Builder, x: Value, window: Window) -> Value:
     """What each tap of the kernel sees, as [KH * KW, pixels of the result, C]."""
     places = _tap_places(window)
     picked = pick_rows(g, pad_image(g, x, window.padding), window.image[3], places)
     return g.reshape(picked, (*places.shape, -1))
 
 
-def unrolled(g: Builder, x: Value, window: l1.Window, groups: int) -> Value:
+def unrolled(g: Builder, x: Value, window: Window, groups: int) -> Value:
     """Each window as a row: [groups, pixels of the result, KH * KW * C / groups]."""
     places = _tap_places(window).T * groups + np.arange(groups).reshape(-1, 1, 1)
     picked = pick_rows(g, pad_image(g, x, window.padding), window.image[3] // groups, places)
