@@ -124,7 +124,7 @@ def convolution(pick):
 @family(4)
 def convolution_1d(pick):
     channels, kernel = pick.choice([(1, 10), (32, 3), (32, 31), (32, 128), (32, 129), (64, 65), (160, 4), (16, 300)])
-    groups, outputs = pick.choice([(1, 32), (1, 32), (channels, channels)])
+    groups, outputs = pick.choice([(1, 32), (1, 96), (channels, channels)])
     layer = nn.Conv1d(channels, outputs, kernel, pick.choice([1, 1, 2]), pick.choice([0, kernel // 2]), groups=groups)
     return layer, [randn(1, channels, kernel + pick.choice([60, 300]))]
 

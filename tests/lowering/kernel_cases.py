@@ -155,6 +155,9 @@ CASES = {
         ),
         bound=0,
     ),
+    "one line of few channels": Case(lambda: (nn.Conv2d(8, 72, (1, 2)), randn(1, 8, 15, 16))),
+    "first layer on sound": Case(lambda: (nn.Conv1d(1, 256, 10, 5), randn(1, 1, 400))),
+    "one line of tiles": Case(lambda: (nn.Sequential(nn.Tanh(), nn.Conv2d(32, 96, 1, 2)), randn(1, 32, 8, 32))),
     "kernel of 129": Case(lambda: (nn.Conv1d(32, 32, 129), randn(1, 32, 300))),
     "float32 kernel of 65": Case(lambda: (nn.Conv1d(32, 32, 65, 2, 20), randn(1, 32, 200)), "fp32"),
     "depthwise kernel of 71": Case(

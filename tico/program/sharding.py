@@ -60,7 +60,13 @@ class Window:
         """Rows alone are split while there are enough to keep a third of the cores busy, and few channels."""
         rows, channels = math.prod(self.result[:3]), max(self.image[3], self.result[3])
         enough_rows = rows * 3 >= math.prod(SMALLEST.grid) * TILE_SIZE
-        return HEIGHT if channels <= 2 * TILE_SIZE or (enough_rows and channels <= 512) else BLOCK
+        is_narrow = channels <= 2 * TILE_SIZE or (enough_rows and channels <= 512)
+        return HEIGHT if is_narrow or self.has_one_inner_block else BLOCK
+
+    @property
+    def has_one_inner_block(self) -> bool:
+        """A window of one line, whose channels may all lie on one core. Block-sharded, the convolution gives noise."""
+        return self.kernel[0] == 1 and self.image[3] <= TILE_SIZE and not self.is_pointwise
 
     @property
     def is_pointwise(self) -> bool:
@@ -136,7 +142,7 @@ class Window:
         return any(
             each.tensor_bytes(scheme) + each.buffer_bytes(scheme, TILE_SIZE) <= BUDGET
             for each in slices
-            for scheme in (HEIGHT, BLOCK, WIDTH)
+            for scheme in ((HEIGHT,) if self.has_one_inner_block else (HEIGHT, BLOCK, WIDTH))
         )
 
     @property

@@ -33,7 +33,7 @@ def integers(*shape):
 
 # Each is about the smallest that takes its path, with how often its Program must make the calls that show it.
 SMALLEST = {
-    "images": (Case(lambda: (nn.Conv2d(3, 4, 3, 1, 1), randn(53, 3, 64, 64))), {"conv2d": 2, "concat": 1}),
+    "images": (Case(lambda: (nn.Conv2d(3, 4, 3, 1, 1), randn(70, 3, 64, 64))), {"conv2d": 2, "concat": 1}),
     "dead taps": (Case(lambda: (nn.Conv2d(64, 8, 3, 1, 500, 500), randn(1, 64, 9, 9))), {"linear": 1}),
     "wide average": (Case(lambda: (nn.AvgPool2d(1280, ceil_mode=True), randn(1, 32, 7, 7) + 1)), {"mean": 1}),
     "wide maximum": (Case(lambda: (nn.MaxPool2d((99, 2), ceil_mode=True), randn(1, 8, 50, 6)), "fp32"), {"max": 1}),

@@ -21,7 +21,7 @@ from tico.program.calls.table import (
     require_rows,
     tiles_of,
 )
-from tico.program.sharding import BLOCK, Window, shard
+from tico.program.sharding import BLOCK, HEIGHT, Window, shard
 from tico.program.specs import (
     BFLOAT8_B,
     BFLOAT16,
@@ -100,6 +100,7 @@ def _convolution_path(
 ) -> KernelPath:
     return {
         "as a product": max(*kernel_size, *stride) == 1,
+        "one line": kernel_size[0] == 1 < max(*kernel_size, *stride),
         "dilated": dilation[1] > 1,
         "few channels": in_channels <= TILE_SIZE // 2,
     }
@@ -159,6 +160,9 @@ def conv2d(
     ends = (batch_size, *image, in_channels), (batch_size, *counts, out_channels)
     window = _window(input_tensor, *ends, kernel_size, stride, dilation, padding)
     refuse_unless(not is_sliced or window.convolution_can_be_sliced, _NO_SLICES)
+    scheme = config.option("shard_layout")
+    is_safe = not window.has_one_inner_block or (scheme is not None and scheme.name == HEIGHT)
+    refuse_unless(is_safe, "gives noise on a window of one line and 32 channels or fewer, unless it is height-sharded")
     return Spec(shape, dtype or input_tensor.dtype, layout, Memory.DRAM if is_sliced else Memory.PICKED)
 
 

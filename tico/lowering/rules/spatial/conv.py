@@ -19,7 +19,7 @@ from tico.lowering.select.lowerer import Lowerer, Sizes
 from tico.lowering.select.registry import composes, lowers
 from tico.program.calls import refuse_unless
 from tico.program.calls.conv import widest_kernel
-from tico.program.sharding import BLOCK, Window
+from tico.program.sharding import BLOCK, HEIGHT, Window
 from tico.program.specs import DEVICE, ROW_MAJOR, TILE_SIZE, Memory, Spec, TtnnObject, unary
 from tico.program.steps import DeviceTensor
 
@@ -65,7 +65,7 @@ def conv2d(
     )
     if not plan and not window.convolution_can_be_sliced:
         return _in_parts(tt, x, weight, bias, window)
-    need, options = plan or (None, {})
+    need, options = plan or (None, {"shard_layout": _layout(HEIGHT)} if window.has_one_inner_block else {})
     dtype = tt.format(x)
     config = TtnnObject("ttnn.Conv2dConfig")(
         # The parameter turns off the approximation, which only here is the default.
@@ -126,17 +126,21 @@ def _as_one_line(tt: Lowerer, x: Value, weight: Value, bias: Value) -> Value:
     return tt.g.clone_with(tt.node, *(tt.g.transpose(y, (0, 2, 1, 3)) for y in (x, weight)), bias, **swapped)
 
 
+def _layout(scheme: str) -> TtnnObject:
+    return TtnnObject(f"ttnn.TensorMemoryLayout.{scheme}")
+
+
 def _plan_in_l1(window: Window) -> tuple[int, dict[str, Any]] | None:
     """The bytes needed and the options, with the tallest blocks that fit."""
     # ttnn can slice a single image that does not fit, which is better than a scheme that does not suit it.
-    for scheme in dict.fromkeys((window.scheme, BLOCK) if window.image[0] > 1 else (window.scheme,)):
+    may_use_blocks = window.image[0] > 1 and not window.has_one_inner_block
+    for scheme in dict.fromkeys((window.scheme, BLOCK) if may_use_blocks else (window.scheme,)):
         _, (rows, _) = window.shards(scheme)
         lower = [] if window.is_pointwise else [size for size in (256, 128, 64, TILE_SIZE) if size < rows]
         for block_rows in (rows, *lower):
             buffers = window.buffer_bytes(scheme, block_rows)
             if window.fits(scheme, buffers):
-                layout = TtnnObject(f"ttnn.TensorMemoryLayout.{scheme}")
-                options: dict[str, Any] = {"shard_layout": layout, "reshard_if_not_optimal": True}
+                options: dict[str, Any] = {"shard_layout": _layout(scheme), "reshard_if_not_optimal": True}
                 if block_rows < rows:
                     options["act_block_h_override"] = block_rows
                 return window.tensor_bytes(scheme) + buffers, options
