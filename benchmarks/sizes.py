@@ -1,15 +1,15 @@
 """Operators at their usual size and at ten times that, on the mock: `python -m benchmarks.sizes [NAME ...]`.
 
-Each size runs in a process of its own. Time is the processor time to open the model and run it once, and memory is
-how far that raises the process's peak. It exits with 1 if ttnn refuses a call, an operator stays on the host, or time
-or memory grows faster than the tensors. `--shapes 1000` instead sends that many shapes through one session.
+Time is the processor time to open the model and run it once, and memory is the peak that this adds to the process.
+It exits with 1 if ttnn refuses a call, an operator stays on the host, or time or memory grows faster than the tensors.
+`--shapes 1000` instead sends that many shapes through one session.
 """
 
 import argparse
-import resource
+import gc
 import sys
 import time
-from multiprocessing import get_context
+from contextlib import closing
 from typing import NamedTuple
 
 import torch
@@ -17,9 +17,10 @@ import torch.nn.functional as F
 from torch import nn, ones, zeros
 
 import tico
-from benchmarks.soak import Usage
+from benchmarks.performance.contestants import forget_peak, memory
 from tests.support import Function
 from tico.devices.ttnn.chips.mock import open_mock
+from tico.support.heap import trim_heap
 
 SCALE = 10
 NOISE_SECONDS, NOISE_BYTES = 0.1, 16 << 20
@@ -68,26 +69,21 @@ class Cost(NamedTuple):
     host_bytes: int
 
 
-def peak_bytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
-
-
 def cost(name, scale, arch):
     module, *inputs = FAMILIES[name](scale)
-    model, small = tico.convert(module.eval(), tuple(inputs)), zeros(32, 32)
-    with tico.load(tico.convert(nn.ReLU(), (small,)), "mock", arch=arch) as warm:  # keeps the mock open
-        warm(small)
-        seconds, peak = time.process_time(), peak_bytes()
-        with tico.load(model, "mock", arch=arch, fallback=False) as session:
-            session(*inputs)
-            seconds, peak = time.process_time() - seconds, peak_bytes() - peak
-            return Cost(session.report()["launches"], seconds, peak)
+    model = tico.convert(module.eval(), tuple(inputs))
+    gc.collect()
+    trim_heap()
+    forget_peak()
+    seconds, before = time.process_time(), memory("VmRSS")
+    with tico.load(model, "mock", arch=arch, fallback=False) as session:
+        session(*inputs)
+        return Cost(session.report()["launches"], time.process_time() - seconds, memory("VmHWM") - before)
 
 
 def grows_with_its_tensors(name, arch):
     try:
-        with get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-            usual, large = (pool.apply(cost, (name, scale, arch)) for scale in (1, SCALE))
+        usual, large = (cost(name, scale, arch) for scale in (1, SCALE))
     except tico.TicoError as error:
         print(f"| {name} | refused: {error} | | |", flush=True)
         return False
@@ -102,13 +98,11 @@ def stays_flat(count, arch):
     model = tico.convert(layers, (zeros(8, 64),), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
     megabytes = {}
     with tico.load(model, "mock", arch=arch, fallback=False) as session:
-        mock = open_mock(arch)
         for rows in range(1, count + 1):
             session(zeros(rows, 64))
             if rows % (count // 10) == 0:
-                megabytes[rows] = Usage.now(mock).host_bytes / 1e6
+                megabytes[rows] = memory("VmRSS") / 1e6
                 print(f"{rows} shapes: {megabytes[rows]:.0f} MB", flush=True)
-        mock.close()
     # The cache fills and is emptied in turns, so peaks are compared.
     early, late = (max(list(megabytes.values())[half]) for half in (slice(5), slice(5, None)))
     return (late - early) / (count / 2) <= FLAT
@@ -120,11 +114,12 @@ def main():
     parser.add_argument("--arch", default="wormhole")
     parser.add_argument("--shapes", type=int)
     options = parser.parse_args()
-    if options.shapes:
-        return not stays_flat(options.shapes, options.arch)
-    print("| Family | Launches | Time, times the usual | Memory, times the usual |\n|---|---|---|---|")
-    names = [name for name in FAMILIES if name.startswith(tuple(options.names or [""]))]
-    return not all([grows_with_its_tensors(name, options.arch) for name in names])
+    with closing(open_mock(options.arch)):  # stays open between the models
+        if options.shapes:
+            return not stays_flat(options.shapes, options.arch)
+        print("| Family | Launches | Time, times the usual | Memory, times the usual |\n|---|---|---|---|")
+        names = [name for name in FAMILIES if name.startswith(tuple(options.names or [""]))]
+        return sum(not grows_with_its_tensors(name, options.arch) for name in names) > 0
 
 
 if __name__ == "__main__":

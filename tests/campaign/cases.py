@@ -18,6 +18,7 @@ from tests.campaign.excerpts import excerpt
 from tests.campaign.layers import FAMILIES, randn
 from tests.generation import tiny
 from tests.lowering import kernel_cases
+from tests.lowering.sizes.test_large import SMALLEST
 from tests.program.witness.test_witnesses import ROWS
 from tests.zoo import ZOO
 from tico.devices.backend import Options
@@ -168,6 +169,7 @@ def all_cases(arch, scale=1):
     ]
     cases = [case for turn in zip_longest(*groups) for case in turn if case] + _witness_rows()
     cases += [Case(f"limit/{name}", partial(_limit, case)) for name, case in kernel_cases.CASES.items()]
+    cases += [Case(f"size/{name}", partial(_limit, case)) for name, (case, _) in SMALLEST.items()]
     cases.append(Case("generation/llama", _llama))
     if arch == "wormhole":  # ttsim cannot connect two Blackholes
         meshes = ("data", "bf16"), ("tensor", "bf16"), ("tensor", "fp32")
