@@ -31,6 +31,14 @@ def boxes():
     return tensor([[10.0, 12, 90, 80], [14, 10, 96, 84], [11, 13, 50, 60]]), tensor([17, 17, 3])
 
 
+def detected(m, x, labels):
+    return overlap(m.head(x) + tensor([10.0, 12, 90, 80]), labels)
+
+
+def placed(m, x):
+    return (m.head(x) / 40 + m.cells).round().long()
+
+
 def lengths(*counts):
     return (torch.arange(1000) < tensor(counts)[:, None]).float()
 
@@ -77,6 +85,13 @@ CASES = {
         )
     ),
     "boxes with offsets": Case(lambda: (overlap, *boxes())),
+    "computed boxes with offsets": Case(lambda: (Net(detected, head=nn.Linear(32, 4)), randn(3, 32) * 9, boxes()[1])),
+    "a layer's result on a grid": Case(
+        lambda: (Net(placed, head=nn.Linear(32, 4), cells=tensor([7.4, 61.4, 131.4, 201.4])), randn(9, 32)), bound=0
+    ),
+    "an offset that cancels behind a layer": Case(
+        lambda: (Net(lambda m, x: (m.layer(x) + 999).abs() - 999, layer=nn.Conv1d(8, 4, 3)), randn(1, 8, 9))
+    ),
     "last token of a float mask": Case(lambda: (lambda mask: mask.sum(1).long() - 1, lengths(777, 333)), bound=0),
     "positions of a float mask": Case(lambda: (lambda mask: mask.cumsum(1).long(), lengths(777, 333)), bound=0),
     "sums of long numbers": Case(

@@ -1,8 +1,10 @@
 """Finds, on the example, arithmetic that bfloat16 would spoil although no operator shows it, as offsets that cancel.
 
-Only cheap operators on small tensors before the first layer are computed, so a model's size adds no time or memory.
+The work has a budget, so a model's size adds little time or memory. Of a large one, only what lies before the first
+layer is computed.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,13 +14,16 @@ from torch import Tensor
 
 from tico.comparison.compare import Tolerance, compare
 from tico.errors import InputError
-from tico.ir import Data, DType, Entry, Graph, GraphError, Node, Value
+from tico.ir import Data, DType, Entry, Graph, GraphError, Node, Value, ops
 from tico.ir.digits import Digits
 from tico.kernels import run_node
+from tico.rewrites.constants.fold_scale_and_shift import CHANNEL_AXIS
 from tico.runtime.inputs import as_tensor, sizes_of
 from tico.runtime.structure import bind
 
-_LARGEST_TENSOR, _MOST_ELEMENTS = 1 << 21, 1 << 24
+_LARGEST_TENSOR, _MOST_ELEMENTS = 1 << 23, 1 << 26
+_PRODUCTS_PER_ELEMENT = 256
+"""This many multiplications in a layer take about as long as rounding and computing one element."""
 _BEARABLE = Tolerance(max_error=0.04, rel_l2=0.02, min_pcc=-1)
 """About ten roundings' worth."""
 _LARGEST_BFLOAT16 = torch.finfo(torch.bfloat16).max
@@ -36,21 +41,42 @@ def mark_cancellation(entry: Entry, state: Mapping[str, Data], example: Any) -> 
         return
     if any(type(tensor) is not Tensor for tensor in inputs):  # a fake tensor has no numbers
         return
+    digits = Digits(graph)
     with torch.no_grad():
-        spoiled = _spoiled(graph, inputs, state)
+        spoiled = _spoiled(graph, digits, inputs, state)
     for original, node in zip(reversed(entry.graph.nodes), reversed(graph.nodes), strict=True):
-        if not spoiled.isdisjoint(node.outputs):
+        if not spoiled.isdisjoint(node.outputs) and digits.is_cheap(node):
             original.source = replace(original.source, needs_float32=True)
             spoiled.update(x for x in node.inputs if x.dtype.is_float)
 
 
+def _size(node: Node) -> int:
+    """The elements of its largest tensor, or what a layer's multiplications come to."""
+    products = 0
+    if node.op is ops.ATTENTION:
+        products = int(node.output.numel) * node.inputs[1].static_shape[2] * 8  # with the softmax of each score
+    elif node.op is ops.BATCH_MATMUL:
+        products = int(node.output.numel) * node.inputs[0].static_shape[-2 if node.attrs["adjoint_lhs"] else -1]
+    elif node.op in CHANNEL_AXIS:
+        products = math.prod(node.output.static_shape[:-1]) * int(node.inputs[1].numel)
+    return max(products // _PRODUCTS_PER_ELEMENT, *(int(x.numel) for x in (*node.inputs, *node.outputs)))
+
+
+def _may_cancel(node: Node) -> bool:
+    is_shift = node.op is ops.ADD and any(abs(x.scalar or 0) >= 16 for x in node.inputs)
+    return node.output.dtype.is_float and (node.op is ops.SUB or is_shift)
+
+
 def _affordable(graph: Graph, digits: Digits) -> list[Node]:
+    """Layers are computed only if something behind them may cancel, and the whole graph is within the budget."""
+    is_suspect = any(_may_cancel(node) for node in graph.nodes if node.output in digits.behind_a_layer)
+    left_out = set() if is_suspect and sum(map(_size, graph.nodes)) <= _MOST_ELEMENTS else digits.behind_a_layer
     nodes, elements = [], 0
     known = {*graph.inputs, *graph.state_before.values(), *graph.constants()}
     for node in graph.nodes:
-        if node.output in digits.behind_a_layer or not known.issuperset(node.inputs):
+        if node.output in left_out or not known.issuperset(node.inputs):
             continue
-        largest = max(int(x.numel) for x in (*node.inputs, *node.outputs))
+        largest = _size(node)
         if largest <= _LARGEST_TENSOR and elements + largest <= _MOST_ELEMENTS:
             elements += largest
             nodes.append(node)
@@ -72,11 +98,10 @@ def _rounded(tensor: Tensor) -> Tensor:
     return within.where(within.isfinite() & tensor.isfinite(), tensor)
 
 
-def _spoiled(graph: Graph, inputs: Sequence[Tensor], state: Mapping[str, Data]) -> set[Value]:
-    """The last of the computed values, where they are far off when each step is rounded as lowering would round it."""
-    digits = Digits(graph)
+def _spoiled(graph: Graph, digits: Digits, inputs: Sequence[Tensor], state: Mapping[str, Data]) -> set[Value]:
+    """The ends of cheap arithmetic, where they are far off when each step is rounded as lowering would round it."""
     nodes = _affordable(graph, digits)
-    computed, last_reader = set(nodes), {x: node for node in nodes for x in node.inputs}
+    cheap, last_reader = set(filter(digits.is_cheap, nodes)), {x: node for node in nodes for x in node.inputs}
     given = dict(zip(graph.inputs, inputs))
     saved = {x: state[name] for name, x in graph.state_before.items()}
     exact: dict[Value, Tensor] = {}
@@ -91,6 +116,10 @@ def _spoiled(graph: Graph, inputs: Sequence[Tensor], state: Mapping[str, Data]) 
             exact.update(zip(node.outputs, run_node(node, [exact[x] for x in node.inputs])))
             if varying.isdisjoint(node.inputs):
                 rough.update((x, exact[x]) for x in node.outputs)
+            elif node not in cheap:  # float32 around a layer would not take its error away, so both sides share that
+                varying.update(node.outputs)
+                for x in node.outputs:
+                    exact[x] = rough[x] = _rounded(exact[x]) if _is_rounded(x) else exact[x]
             else:
                 varying.update(node.outputs)
                 operands = [_rounded(rough[x]) if _is_rounded(x) and not is_wide else rough[x] for x in node.inputs]
@@ -98,7 +127,7 @@ def _spoiled(graph: Graph, inputs: Sequence[Tensor], state: Mapping[str, Data]) 
         except InputError:  # an index out of range, which a run will report
             break
         for x in filter(_is_rounded, node.outputs):
-            is_last = x in varying and not computed.issuperset(x.uses)
+            is_last = x in varying and not cheap.issuperset(x.uses)
             if is_last and not compare("", rough[x], exact[x], _BEARABLE).passed:
                 spoiled.add(x)
         for x in {*node.inputs, *node.outputs}:

@@ -39,6 +39,23 @@ def is_short_product(node: Node) -> bool:
     return isinstance(terms, int) and terms <= _MOST_TERMS
 
 
+def _needs_digits(node: Node) -> bool:
+    return node.op in ROUNDINGS or node.op in ANGLES or (node.op is ops.CAST and node.output.dtype.is_integer)
+
+
+def leads_to_digits(x: Value) -> bool:
+    """Whether cheap operators take `x` to a rounding, an angle or an integer. For rewrites, which see no Graph."""
+    pending, seen = list(x.uses), set()
+    while pending:
+        node = pending.pop()
+        if _needs_digits(node) or node.source.needs_float32:
+            return True
+        if node not in seen and node.op in _CHEAP and node.output.dtype.is_float:
+            seen.add(node)
+            pending += node.output.uses
+    return False
+
+
 class Digits:
     """`state` names the states that need their digits whatever this graph does with them."""
 
@@ -68,7 +85,7 @@ class Digits:
     def _needed_by(self, node: Node) -> Iterable[Value]:
         if node.source.needs_float32:
             return node.outputs
-        if node.op in ROUNDINGS or node.op in ANGLES or (node.op is ops.CAST and node.output.dtype.is_integer):
+        if _needs_digits(node):
             return node.inputs
         decides = node.op in RANKINGS or (node.op in COMPARISONS and not _survives_rounding(node))
         return node.inputs if decides and node.output not in self.behind_a_layer else ()

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from tico.ir import Builder, Node, Rewriter, Value, ops, rewrites
+from tico.ir.digits import leads_to_digits
 from tico.rewrites.constants.folding import Derived, FoldingBuilder
 from tico.rewrites.constants.storing import evaluated
 from tico.rewrites.match import before_reshapes, either_order, plain
@@ -17,9 +18,21 @@ CHANNEL_AXIS = {
 }
 """The operators that have a weight and a bias, each with the weight's axis of output channels."""
 
+_SMALL_TERM, _LARGE_TERM = 4, 256
+"""From these sizes on, bfloat16 has steps of 1/32 and of 2."""
+
 
 def is_per_channel(vector: Value, result: Value) -> bool:
     return vector.data is not None and vector.rank <= result.rank and all(dim == 1 for dim in vector.shape[:-1])
+
+
+def _is_a_place(node: Node, term: Value) -> bool:
+    """Whether the term is an offset, as a grid's is. In the bias it would round the layer's own small result away."""
+    assert term.data
+    if node.op is not ops.ADD or term.dtype.is_half or not term.numel:
+        return False
+    size = float(term.data.tensor().nan_to_num(0, 0, 0).abs().max())
+    return size >= _LARGE_TERM or node.source.needs_float32 or (size >= _SMALL_TERM and leads_to_digits(node.output))
 
 
 def _layers_before(node: Node, *, through_reshapes: bool) -> Iterator[tuple[Node, Value]]:
@@ -29,7 +42,8 @@ def _layers_before(node: Node, *, through_reshapes: bool) -> Iterator[tuple[Node
         layer = plain(result, *CHANNEL_AXIS, alone=True)
         if layer is None or y.shape != node.output.shape or not is_per_channel(vector, y):
             continue
-        if (vector.numel == 1 or y.shape[-1] == result.shape[-1]) and all(x.data for x in layer.inputs[1:]):
+        fits = vector.numel == 1 or y.shape[-1] == result.shape[-1]
+        if fits and all(x.data for x in layer.inputs[1:]) and not _is_a_place(node, vector):
             yield layer, vector
 
 
