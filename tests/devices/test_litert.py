@@ -86,6 +86,10 @@ def test_samsungs_files(name, invoked):
         (lambda x: x.sqrt().clamp(0, 1).argmax(), [0.1, 0.2], [0.5, -1.0]),
         (lambda x: (1 / x).isinf(), [1.0, 2.0], [1.0, 0.0]),
         (lambda x: x * x, [1.0, 2.0], [1.0, 1e30]),
+        (lambda x: x * x / 1e30, [1.0, 2.0], [1.0, 1e30]),
+        (lambda x: (x.repeat(16) @ torch.ones(32, 2)).square().log1p(), [1.0, 2.0], [1.0, 1e30]),
+        (lambda x: x.char(), [-128.5, 127.5], [1.0, 200.0]),
+        (lambda x: x.int(), [-2e9, 2e9], [1.0, 3e9]),
         (lambda x: x.masked_fill(x > 0, -math.inf).softmax(0).amax(), [1.0, -2.0], [1.0, 2.0]),
     ],
 )
@@ -99,6 +103,24 @@ def test_a_call_with_odd_numbers_runs_on_cpu_or_is_refused(function, fine, odd, 
         torch.testing.assert_close(session(odd), function(odd), equal_nan=True)
     with pytest.raises(tico.DeviceError, match="NaN"):
         tico.load(model, "litert", fallback=False)(odd)
+
+
+def test_a_mask_of_the_lowest_float_is_no_overflow(invoked):
+    def masked(x, keep):
+        return (x + (1 - keep) * torch.finfo(x.dtype).min).softmax(0)
+
+    args = torch.randn(3), torch.tensor([1.0, 0.0, 1.0])
+    torch.testing.assert_close(tico.load(tico.convert(Function(masked), args), "litert")(*args), masked(*args))
+    assert invoked
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int32, torch.int64])
+def test_integers_wrap_as_in_pytorch(dtype):
+    def overflowing(x):
+        return x + x, x - x.flip(0), x * x, -x, x.abs(), x[:2].sum(dtype=dtype), x.cumsum(0, dtype=dtype), x.char()
+
+    x = torch.tensor([torch.iinfo(dtype).max, torch.iinfo(dtype).max - 5, torch.iinfo(dtype).min], dtype=dtype)
+    torch.testing.assert_close(tico.load(tico.convert(Function(overflowing), (x,)), "litert")(x), overflowing(x))
 
 
 def test_bad_indices_and_divisors_are_errors_that_leave_the_state():

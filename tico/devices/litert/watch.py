@@ -11,6 +11,7 @@ from enum import IntEnum
 import numpy as np
 
 from tico.ir import Builder, DType, Graph, Node, Op, Value, ops
+from tico.ir.digits import PRODUCTS, Digits
 
 LARGEST = 3.4e38
 """Just below what LiteRT makes of an infinity."""
@@ -33,6 +34,11 @@ _MOVING = {
 _PICKING = {ops.MAXIMUM, ops.MINIMUM, ops.REDUCE_MAX, ops.REDUCE_MIN, ops.MAX_POOL_2D}
 _COMPARING = {ops.EQUAL, ops.NOT_EQUAL, ops.LESS, ops.LESS_EQUAL, ops.GREATER, ops.GREATER_EQUAL}
 _DIVIDING = (ops.DIV, ops.FLOOR_DIV, ops.FLOOR_MOD)
+
+_GROWING = {ops.ADD, ops.SUB, ops.MUL, ops.DIV, ops.SQUARE, ops.POW, ops.SUM, ops.MEAN, ops.REDUCE_PROD, ops.CUMSUM}
+_GROWING |= PRODUCTS
+_SHRINKING = {ops.DIV: 1, ops.LOG: 0, ops.LOG1P: 0, ops.SQRT: 0, ops.RSQRT: 0}
+"""The operand from which each would make an ordinary number, if LiteRT's 3.4e38 stood for an infinity."""
 
 _DOMAINS: dict[Op, tuple[Op, float]] = {
     ops.LOG: (ops.GREATER, 0),
@@ -75,8 +81,11 @@ def _non_finite_in(low: float, high: float) -> NonFinite:
 
 
 class _Watcher:
-    def __init__(self) -> None:
+    def __init__(self, graph: Graph) -> None:
         self.g = Builder()
+        self._behind_a_layer = Digits(graph).behind_a_layer
+        self._masks: set[Value] = set()
+        """What the largest floats, as constants, lead to. Such a mask is no overflow."""
         self.checks: list[tuple[Value, str]] = []
         self._copies: dict[Value, Value] = {}
         self._non_finite: dict[Value, NonFinite] = {}
@@ -85,7 +94,10 @@ class _Watcher:
         if old not in self._copies:
             new = self._copies[old] = Value(old.shape, old.dtype, name=old.name, data=old.data)
             if old.data is not None and old.dtype.is_float and old.numel:
-                self._non_finite[new] = _non_finite_in(*map(float, old.data.tensor().aminmax()))
+                low, high = map(float, old.data.tensor().aminmax())
+                self._non_finite[new] = _non_finite_in(low, high)
+                if not -LARGEST < low <= high < LARGEST:
+                    self._masks.add(new)
         return self._copies[old]
 
     def add(self, node: Node) -> None:
@@ -95,9 +107,23 @@ class _Watcher:
         self._copies.update(zip(node.outputs, made.outputs))
         if node.op is ops.POW and node.output.dtype.is_float and operands[1].scalar not in (2, 3):
             conditions.append(self._is_finite(made.output))
+        conditions += map(self._is_finite, self._may_overflow(node, made))
         for condition in (*conditions, *self._follow_constants(made)):
             whole = self.g.reduce(ops.REDUCE_ALL, self.g.reshape(condition, (-1,)), [0], keep_dims=True)
             self.checks.append((whole, f"{node.op} at {node.source}"))
+
+    def _may_overflow(self, node: Node, made: Node) -> Iterator[Value]:
+        """Every result before the first layer. Behind it that would be slow, so only where an overflow vanishes."""
+        if not made.output.dtype.is_float:
+            return
+        is_padded_with_a_mask = node.op is ops.PAD and not abs(node.attrs["value"]) < LARGEST
+        is_mask = is_padded_with_a_mask or not self._masks.isdisjoint(made.inputs)
+        if is_mask and node.op not in (ops.SOFTMAX, ops.ATTENTION):
+            self._masks.update(made.outputs)
+        elif node.output not in self._behind_a_layer:
+            yield from made.outputs if node.op in _GROWING else ()
+        elif node.op in _SHRINKING and (x := made.inputs[_SHRINKING[node.op]]).data is None:
+            yield x
 
     def _flat(self, x: Value) -> Value:
         return self.g.widen(self.g.reshape(x, (-1,)))
@@ -133,6 +159,9 @@ class _Watcher:
         elif node.op in _DIVIDING and node.output.dtype.is_float:
             if operands[1].data is None or not operands[1].data.array().all():
                 yield self.g.binary(ops.NOT_EQUAL, self._flat(operands[1]), 0)
+        elif node.op is ops.CAST and operands[0].dtype.is_float and node.output.dtype.is_integer:
+            x, limits = self._flat(operands[0]), np.iinfo(node.output.dtype.storage)  # LiteRT saturates, PyTorch wraps
+            yield self.g.binary(ops.LOGICAL_AND, self.g.greater(x, limits.min - 1.0), self.g.less(x, limits.max + 1.0))
         elif node.op is ops.RIGHT_SHIFT:
             count = self.g.cast(self._flat(operands[1]), DType.INT32)
             yield self.g.equal(self.g.clamp(count, 0, 8 * node.output.dtype.itemsize - 1), count)
@@ -162,7 +191,7 @@ class _Watcher:
 
 def watched(graph: Graph) -> tuple[Graph, list[str]]:
     """`graph` with its state as further inputs and outputs, and then the checks. Also what each check is about."""
-    watcher = _Watcher()
+    watcher = _Watcher(graph)
     for node in graph.nodes:
         watcher.add(node)
     inputs = [watcher.copy_of(value) for value in (*graph.inputs, *graph.state_before.values())]
