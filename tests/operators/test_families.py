@@ -270,3 +270,9 @@ def test_every_core_operator_for_inference_is_converted_or_decomposed():
     excused = r"backward|_fft_|\.rand|nonzero|_local_scalar_dense|\.sym_"  # the importer itself reads sizes
     assert len(core) > 150
     assert sorted(str(op) for op in missing if not re.search(excused, str(op))) == []
+
+
+@pytest.mark.parametrize("function", [torch.signbit, lambda x: torch.ones(2).copysign(x)])
+def test_that_the_sign_of_a_nan_is_lost_is_warned_of(function):
+    with pytest.warns(tico.TicoWarning, match="takes every NaN for positive"):
+        tico.convert(Function(function), (torch.ones(2),))

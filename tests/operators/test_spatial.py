@@ -156,7 +156,14 @@ def test_antialiasing(path):
         {**target, "mode": mode, "align_corners": corners}
         for target, mode, corners in itertools.product(targets, ("bilinear", "bicubic"), (False, True))
     ]
-    check(lambda x: [F.interpolate(x, **option, antialias=True) for option in options], (torch.randn(IMAGE),), path)
+    x, odd = torch.randn(2, *IMAGE)
+    odd[0, 0, 0, 0], odd[0, 1, 2, 3], odd[0, -1, -1, -1] = torch.nan, torch.nan, torch.inf
+
+    def resized(x):
+        return [F.interpolate(x, **option, antialias=True) for option in options]
+
+    check(resized, (x,), path)
+    check(resized, (odd,), path, litert=False)
 
 
 def test_a_resized_position_table_is_a_constant(path):

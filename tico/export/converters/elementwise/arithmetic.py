@@ -1,11 +1,13 @@
 """Arithmetic, comparison, selection and casts."""
 
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from tico.errors import TicoWarning
 from tico.export.converters.promotion import (
     applying,
     as_numbers,
@@ -131,6 +133,13 @@ binary("fmin")(_ignoring_nan(ops.MINIMUM))
 @converts(aten.signbit.default)
 def signbit(g: Builder, x: Value) -> Value:
     """1 / x tells -0.0 from 0.0. Nothing in Circle reads the sign of a NaN, so that counts as positive."""
+    if x.dtype.is_float and (x.data is None or x.data.tensor().isnan().any()):
+        warnings.warn(
+            f"signbit or copysign at {g.source} takes every NaN for positive, where PyTorch reads its sign bit. "
+            "Other numbers are right. If a NaN can get there, replace it first, as with torch.nan_to_num.",
+            TicoWarning,
+            stacklevel=2,
+        )
     negative = g.less(as_numbers(g, x), 0)
     return g.op(ops.LOGICAL_OR, negative, g.less(g.div(1, x), 0)) if x.dtype.is_float else negative
 

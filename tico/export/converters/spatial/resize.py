@@ -1,5 +1,6 @@
 """Resizing: nearest, linear and cubic, with or without antialiasing."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
@@ -135,18 +136,42 @@ def _is_stored(x: Value) -> bool:
     return x.data is not None
 
 
-def _by_matrices(g: Converting, x: Value, align_corners: bool, factors: Sequence[float | None]) -> Value:
-    """Resize by a matrix product on each side. Each matrix is PyTorch's resize of an identity matrix.
-
-    Zeros in the matrices let one NaN or infinity reach its whole plane, further than in PyTorch.
-    """
+def _resized_rows(g: Converting, rows: torch.Tensor, axis: int, corners: bool, factor: float | None) -> torch.Tensor:
+    """What PyTorch's resize along `axis` makes of each row, as the columns of a matrix."""
     operator: Any = g.call.target
+    size = [1, int(g.result.shape[axis])]
+    return operator.overloadpacket.default(rows[None, :, None], size, corners, None, factor)[0, :, 0].T
+
+
+def _by_matrices(g: Converting, x: Value, align_corners: bool, factors: Sequence[float | None]) -> Value:
+    """Resize a weight by a matrix product on each side, which folds. Each matrix is an identity matrix, resized."""
     wide = g.widen(x)
     for axis in (3, 2):
-        old, new = int(x.shape[axis]), int(g.result.shape[axis])
-        impulses = torch.eye(old, dtype=wide.dtype.to_torch()).view(1, old, 1, old)
-        matrix = operator.overloadpacket.default(impulses, [1, new], align_corners, None, factors[axis - 2])[0, :, 0]
-        wide = g.move_axis(g.op(ops.FULLY_CONNECTED, g.move_axis(wide, axis, -1), g.tensor(matrix.T)), -1, axis)
+        impulses = torch.eye(int(x.shape[axis]), dtype=wide.dtype.to_torch())
+        matrix = _resized_rows(g, impulses, axis, align_corners, factors[axis - 2])
+        wide = g.move_axis(g.op(ops.FULLY_CONNECTED, g.move_axis(wide, axis, -1), g.tensor(matrix)), -1, axis)
+    return g.cast(wide, x.dtype)
+
+
+def _by_windows(g: Converting, x: Value, align_corners: bool, factors: Sequence[float | None]) -> Value:
+    """Gather just the pixels that PyTorch reads. The zeros of a matrix would let one NaN reach its whole plane."""
+    wide = g.widen(x)
+    for axis in (3, 2):
+        impulses = torch.eye(int(x.shape[axis]), dtype=wide.dtype.to_torch())
+        matrix, marks = (
+            _resized_rows(g, rows, axis, align_corners, factors[axis - 2])
+            for rows in (impulses, impulses.masked_fill(impulses == 1, math.nan))
+        )
+        is_read = marks.isnan()
+        count = int(is_read.sum(1).max())
+        # A window with fewer pixels reads its heaviest again, whose weight is shared out.
+        is_own, pixels = is_read.sort(dim=1, descending=True, stable=True)
+        pixels = pixels[:, :count].where(is_own[:, :count], matrix.argmax(1, keepdim=True))
+        reads = torch.zeros_like(matrix).scatter_add(1, pixels, torch.ones_like(matrix))
+        weights = (matrix / reads).gather(1, pixels)
+        windows = g.gather(wide, g.tensor(pixels.T.int().contiguous()), axis)
+        scales = g.reshape(g.tensor(weights.T.contiguous()), (count, len(matrix), *[1] * (3 - axis)))
+        wide = g.reduce(ops.SUM, g.mul(windows, scales), [axis])
     return g.cast(wide, x.dtype)
 
 
@@ -188,4 +213,4 @@ def upsample_cubic(g: Converting, x: Value, size: Any, align_corners: bool, *sca
 def upsample_antialiased(g: Converting, x: Value, size: Any, align_corners: bool, *scales: Any) -> Value:
     _require_floats(x)
     require(is_static(x.shape[2:] + g.result.shape[2:]), "antialiasing needs a fixed height and width")
-    return _by_matrices(g, x, align_corners, _factors(x, scales))
+    return (_by_matrices if _is_stored(x) else _by_windows)(g, x, align_corners, _factors(x, scales))
