@@ -1,13 +1,17 @@
-"""`tt-export MODEL --precision`: what the file stores."""
+"""`tt-export MODEL --precision`: what the file stores, and whether that will do."""
 
 from collections.abc import Sequence
 
 from tico.calibration.search import MIN_PCC, choose, flat_sample
+from tico.comparison.compare import Tolerance
 from tico.errors import InputError
+from tico.jobs.generation import check_generation
 from tico.loading.subject import Subject
 from tico.loading.tensor_files import read_inputs
 from tico.program import precision
-from tico.runtime.circle_model import CircleModel, open_model
+from tico.runtime.circle_model import CircleModel, is_tflite, open_model
+from tico.verification.rehearsal import Passes, on_the_example, rehearse
+from tico.verification.report import Report
 
 
 def store_precision(
@@ -36,3 +40,18 @@ def store_precision(
         f"  The matrices take {choice.size:.0%} of their bf16 size. On the emulator the PCC is at least "
         f"{choice.pcc:.5f} on {inputs}."
     )
+
+
+def try_precision(subject: Subject, path: str, for_generation: bool) -> str:
+    """Run the written file on the emulator, and warn if it misses. Returns what else there is to say."""
+
+    def generating() -> tuple[Report, Passes]:
+        def check(tolerance: Tolerance, **options: precision.Precision) -> Report:
+            return check_generation(subject.module, path, tolerance, False, "emulator", **options)
+
+        return check(Tolerance()), lambda formats, tolerance: check(tolerance, precision=formats).passed
+
+    if is_tflite(path):
+        return ""
+    examples = subject.args, subject.kwargs
+    return rehearse(path, generating if for_generation else lambda: on_the_example(path, subject.module, examples))

@@ -59,13 +59,13 @@ class Verification:
             return written(open_model(self.source), fold=fold)
         return open_model(self.source, fold=fold)
 
-    def against_module(self, module: torch.nn.Module, examples: Examples) -> Report:
+    def against_module(self, module: torch.nn.Module, examples: Examples, *, blame: bool = True) -> Report:
         if not isinstance(module, torch.nn.Module):
             raise InputError(f"Expected the torch.nn.Module first and the file second, got {type(module).__name__}.")
         self.module, self.examples = module, examples
         doing("Running PyTorch")
         try:
-            return self.against(run_module(module, self.model, examples))
+            return self.against(run_module(module, self.model, examples), blame=blame)
         except StructureDiffers as difference:
             return Report(self.options["device"], [], str(difference))
 

@@ -20,7 +20,9 @@ from tico_cli.common import CHECK_FAILED, error_bound_options, fail, guarded, pa
 )
 @click.option("--cache-size", type=int, metavar="TOKENS", help="For --task generate: prompt and answer together.")
 @click.option("--dynamic", multiple=True, metavar="NAME:DIMS", help="Let dimensions vary, as input_ids:0,1.")
-@click.option("--verify/--no-verify", default=True, help="Compare the written file with PyTorch, on cpu.")
+@click.option(
+    "--verify/--no-verify", default=True, help="Compare the written file with PyTorch, on cpu and the emulator."
+)
 @click.option("--golden", metavar="FILE", help="Also save the inputs and PyTorch's outputs, for `verify`.")
 @error_bound_options
 @click.option(
@@ -69,7 +71,7 @@ def export(
     from tico.jobs.describe import size_text
     from tico.jobs.export import Mismatch, exported, save, source_files
     from tico.jobs.generation import exported_for_generation, save_for_generation
-    from tico.jobs.precision import store_precision
+    from tico.jobs.precision import store_precision, try_precision
     from tico.loading.dynamic import make_dynamic
     from tico.loading.subject import load_subject
     from tico.loading.tensor_files import input_files
@@ -99,13 +101,14 @@ def export(
                 converted = exported(subject, disable, trace_passes)
                 stored = store_precision(converted, subject, precision, calibration, min_pcc)
                 report = save(converted, subject, output, verify, golden, tolerance)
+            emulated = try_precision(subject, output, task == "generate") if report else ""
     except BoundMissed as error:
         fail(error, CHECK_FAILED)
     except Mismatch as mismatch:
         click.echo(mismatch.report)
         fail(f"The export does not match PyTorch, so {output} was not written. --no-verify writes it.", CHECK_FAILED)
     click.echo(report or "Not compared with PyTorch" + (": the .pt2 has no example inputs" if verify else ""))
-    if stored:
-        click.echo(stored)
+    for line in filter(None, (emulated, stored)):
+        click.echo(line)
     for target in targets:
         click.echo(f"Wrote {target} ({size_text(os.path.getsize(target))})")
