@@ -4,32 +4,31 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 
 import torch
 import torch.nn.functional as F
 
+from tico.devices.ttnn.execution.transfers import rounds_floats
 from tico.program.specs import BFLOAT4_B, BFLOAT8_B, BFLOAT16, FLOAT32, INT32, UINT16, UINT32, DataType
 
 _BLOCK = 16
 _MAGNITUDE_BITS = {BFLOAT8_B: 7, BFLOAT4_B: 3}
 _UNSIGNED_MASKS = {UINT32: 0xFFFFFFFF, UINT16: 0xFFFF}
-_rounds_floats = ContextVar("rounds_floats", default=True)
 
 
 @contextmanager
 def float32_everywhere() -> Iterator[None]:
     """Let every float format hold any float32. A Program that is still wrong is not wrong by its formats."""
-    token = _rounds_floats.set(False)
+    token = rounds_floats.set(False)
     try:
         yield
     finally:
-        _rounds_floats.reset(token)
+        rounds_floats.reset(token)
 
 
 def rounded(data: torch.Tensor, dtype: DataType) -> torch.Tensor:
     """The numbers that `dtype` holds for `data`. Integers wrap."""
-    if dtype is FLOAT32 or (dtype.is_float and not _rounds_floats.get()):
+    if dtype is FLOAT32 or (dtype.is_float and not rounds_floats.get()):
         return data.float()
     if dtype is BFLOAT16:
         return data.bfloat16().float()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from contextvars import ContextVar
 
 import torch
 
@@ -24,6 +25,9 @@ _FORMATS = {
 
 _BLOCK_ELEMENTS = 1 << 17
 
+rounds_floats = ContextVar("rounds_floats", default=True)
+"""False while the emulator tries a Program with float32 in place of every float format."""
+
 
 def to_device(data: torch.Tensor, spec: Spec, name: str, bounds: tuple[int, int] | None = None) -> torch.Tensor:
     """`data` in the shape and dtype that a device takes for `spec`. It may share memory with `data`."""
@@ -34,6 +38,8 @@ def converter(spec: Spec, name: str, bounds: tuple[int, int] | None = None) -> C
     """`to_device`, with what follows from the spec worked out once."""
     dtype, lowest, highest = _FORMATS[spec.dtype]
     shape, is_float = spec.shape, spec.dtype.is_float
+    if is_float and not rounds_floats.get():
+        dtype = torch.float32
 
     def convert(data: torch.Tensor) -> torch.Tensor:
         given = data.dtype
