@@ -37,7 +37,7 @@ class Net(nn.Module):
     def get_example_inputs(self):
         return (torch.randn(4, 32, generator=torch.Generator().manual_seed(1)),)
 """
-ROUNDS_BADLY = MODEL.replace("torch.tanh(x)", "(torch.tanh(x) + 300) - 300")
+ROUNDS_BADLY = MODEL.replace("torch.tanh(x)", "torch.layer_norm(torch.tanh(x) + 300, [32])")
 ONLY_ON_THE_HOST = MODEL.replace("torch.tanh(x)", "x * (x.long() < 2**40)")
 
 

@@ -239,7 +239,8 @@ def test_rounding_is_told_from_a_fault():
         return shifted - 300
 
     module, args = Function(forward), (torch.randn(4, 32),)
-    report = tico.verify(module, tico.convert(module, args), args, device="emulator")
+    model = tico.convert(module, (torch.zeros(4, 32),))  # on other values, it would see the need for float32
+    report = tico.verify(module, model, args, device="emulator")
     assert "ttnn." in traced(report, "300", "precision").calls[0]
 
 
