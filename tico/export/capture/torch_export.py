@@ -16,6 +16,7 @@ from torch.utils import _pytree as pytree
 
 from tico.errors import ExportError, InputError, TicoWarning
 from tico.export.capture.dot_data import traced_data
+from tico.export.capture.patches import patched_torch
 from tico.export.capture.sources import exact_lines
 from tico.ir.data import storage_key
 from tico.support.arguments import as_call
@@ -134,7 +135,13 @@ def capture(
 
     hook = None if strict else module.register_forward_hook(after_forward)
     try:
-        with quiet_torch(), exact_lines(), nullcontext() if strict else traced_data(), torch.no_grad():
+        with (
+            quiet_torch(),
+            exact_lines(),
+            patched_torch(strict),
+            nullcontext() if strict else traced_data(),
+            torch.no_grad(),
+        ):
             program = torch.export.export(
                 module, *_plain_examples(examples), dynamic_shapes=dynamic_shapes, strict=strict
             )

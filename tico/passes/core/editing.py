@@ -66,13 +66,22 @@ def infer_example(node: fx.Node) -> None:
         node.meta["val"] = node.target(*args, **kwargs)  # type: ignore[operator]
 
 
-def insert(before: fx.Node, target: Callable[..., Any], *args: Any) -> fx.Node:
+def insert(before: fx.Node, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
     """A new call that counts as coming from the same line of source as `before`."""
     with before.graph.inserting_before(before):
-        node = before.graph.call_function(target, args)
+        node = before.graph.call_function(target, args, kwargs)
     node.meta.update(before.meta)
     infer_example(node)
     return node
+
+
+def sizes(node: fx.Node) -> list[Any]:
+    """A tensor's shape, as arguments for later calls."""
+    after = node.next
+    while after.op == "placeholder":
+        after = after.next
+    shape = enumerate(example(node).shape)
+    return [size if isinstance(size, int) else insert(after, aten.sym_size.int, node, axis) for axis, size in shape]
 
 
 def replace(program: ExportedProgram, replacements: Mapping[fx.Node, fx.Node]) -> None:
