@@ -79,7 +79,9 @@ subject_options = _together(
         metavar="NAME=SHAPE:DTYPE",
         help="An example input, as x=1x3x224x224:float32.",
     ),
-    click.option("--weights", metavar="FILE", help="A safetensors or state-dict file to load first."),
+    click.option(
+        "--weights", metavar="FILE[:PART]", help="A checkpoint to load first, or the index or folder of its shards."
+    ),
     click.option("--dtype", help="float32, bfloat16 or float16.  [default: the model's own]"),
 )
 error_bound_options = _together(

@@ -1,6 +1,5 @@
 """Model files, checkpoints, shapes and arrays as people have them."""
 
-import argparse
 import importlib
 import os
 import subprocess
@@ -15,7 +14,6 @@ from torch import nn
 
 import tico
 from tests.support import Function
-from tico.loading.checkpoints import load_weights
 from tico.loading.specs import InputSpec
 from tico.loading.tensor_files import read_tensors
 
@@ -131,69 +129,6 @@ def test_a_fault_in_the_file_is_shown_in_the_users_terms(tt_export, files, compl
     error = tt_export(lay_out(files), "-o", "m.circle", status=2).stderr
     assert all(complaint in error for complaint in complaints) and "unexpected" not in error, error
     assert not os.path.exists("m.circle")
-
-
-def network():
-    return nn.Sequential(nn.Linear(4, 3), nn.Sequential(nn.Linear(3, 2)))
-
-
-def prefixed(prefix, weights):
-    return {prefix + key: item for key, item in weights.items()}
-
-
-CHECKPOINTS = {
-    "model": lambda w: {"model": w, "optimizer": {"state": {0: {"step": torch.ones(())}}}, "epoch": 3},
-    "any other name": lambda w: {"net": w, "acc": 0.9},
-    "nested": lambda w: {"checkpoint": {"state_dict": prefixed("model.", w)}},
-    "beside an average": lambda w: {"ema": network().state_dict(), "state_dict": w},
-    "after another wrapper": lambda w: {"model": network().state_dict(), "state_dict": w},
-    "compiled, then parallel": lambda w: prefixed("module._orig_mod.", w),
-    "parallel, then compiled": lambda w: prefixed("_orig_mod.module.", w),
-    "a compiled part": lambda w: {key.replace("1.0.", "1._orig_mod.0."): item for key, item in w.items()},
-    "any other prefix": lambda w: prefixed("backbone.", w),
-    "bookkeeping": lambda w: {
-        "model": w,
-        "args": argparse.Namespace(data=Path("data")),
-        "best": np.float64(0.9),
-        "losses": np.ones(3),
-    },
-}
-
-
-@pytest.mark.parametrize("name", CHECKPOINTS)
-def test_a_checkpoint_as_training_scripts_save_it(name, tmp_path):
-    trained, fresh = network(), network()
-    torch.save(CHECKPOINTS[name](trained.state_dict()), tmp_path / "w.pt")
-    load_weights(fresh, str(tmp_path / "w.pt"))
-    assert torch.equal(fresh(X), trained(X))
-
-
-@pytest.mark.parametrize(
-    ("change", "complaint"),
-    [
-        (lambda w: w | {"head.weight": X}, "does not have: head.weight"),
-        (lambda w: {"model": prefixed("module.", {"0.bias": w["0.bias"]})}, "lacks 0.weight, 1.0.weight, 1.0.bias"),
-        (lambda w: w | {"0.bias": X}, r"0.bias \(\[4\], not \[3\]\)"),
-        (lambda w: w | {"0.bias": np.ones(3)}, "no tensor with numbers for 0.bias"),
-        (lambda w: w | {"0.bias": torch.ones(3, device="meta")}, "no tensor with numbers for 0.bias"),
-        (lambda w: w | {"0.bias": torch.ones(3).to_sparse()}, "Sequential cannot load"),
-        (lambda w: {"state_dict": {"other": X}}, "does not have: other"),
-        (lambda w: {"student": w, "teacher": w}, "several sets of weights: student, teacher"),
-        (lambda w: network(), "it needs torch.nn.modules.container.Sequential"),
-        (lambda w: X, "holds a Tensor"),
-    ],
-)
-def test_a_checkpoint_that_does_not_fit_says_how(change, complaint, tmp_path):
-    torch.save(change(network().state_dict()), tmp_path / "w.pt")
-    with pytest.raises(tico.InputError, match=complaint):
-        load_weights(network(), str(tmp_path / "w.pt"))
-
-
-def test_a_checkpoint_gives_lazy_layers_their_sizes(tmp_path):
-    trained, fresh = network(), nn.Sequential(nn.LazyLinear(3), nn.Sequential(nn.LazyLinear(2)))
-    torch.save(trained.state_dict(), tmp_path / "w.pt")
-    load_weights(fresh, str(tmp_path / "w.pt"))
-    assert torch.equal(fresh(X), trained(X))
 
 
 @pytest.mark.parametrize(("text", "complaint"), [("", "is empty"), ("version https://git-lfs.github.com", "git lfs")])

@@ -13,6 +13,8 @@ from tico.errors import InputError
 from tico.export.capture.torch_export import explain
 from tico.export.convert import convert, convert_from_exported_program
 from tico.export.signature import make_optional
+from tico.loading.checkpoint_files import files_of
+from tico.loading.checkpoints import split_part
 from tico.loading.model_file import split_name
 from tico.loading.subject import Subject
 from tico.runtime.circle_model import CircleModel, is_tflite, open_model
@@ -51,7 +53,8 @@ def source_files(model: str, weights: str | None) -> list[str | None]:
         patterns = [os.path.join(glob.escape(folder), name) for name in _IN_A_HUB_FOLDER]
     else:
         patterns = [os.path.join(glob.escape(os.path.dirname(file)), "*.py")]
-    return [file, weights, *(path for pattern in patterns for path in glob.glob(pattern))]
+    checkpoint = files_of(split_part(weights)[0]) if weights else []
+    return [file, *checkpoint, *(path for pattern in patterns for path in glob.glob(pattern))]
 
 
 def runnable(subject: Subject) -> Subject:

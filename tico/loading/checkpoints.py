@@ -1,132 +1,180 @@
-"""Weights from a safetensors or state-dict file. No code in it is run."""
+"""Finding a module's weights in a checkpoint, and loading them only if they fit."""
 
-import re
-from collections.abc import Iterable, Iterator, Mapping, Set
-from typing import Any
+import os
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
-from safetensors.torch import load_file
+from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from tico.errors import InputError
+from tico.errors import InputError, TicoWarning
 from tico.ir.data import storage_key
-from tico.support.files import start_of
+from tico.loading.checkpoint_files import needs_code, read_checkpoint
 
-_WRAPPERS = ("state_dict", "model_state_dict", "model")
+_WRAPPERS = ("state_dict", "model_state_dict", "model", "ema_model")
 """Where several parts of a checkpoint fit the model, the first of these holds its weights."""
-_BOOKKEEPING = (
-    "argparse.Namespace",
-    "numpy.dtype",
-    "numpy.ndarray",
-    *(f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("scalar", "_reconstruct")),
-    *(f"pathlib.{inner}{name}" for inner in ("", "_local.") for name in ("PosixPath", "WindowsPath")),
-)
-"""What training scripts save beside the weights, and `weights_only` refuses."""
+_COUNTERS = ("n_averaged", "initted", "step", "num_updates", "decay")
+"""What an average of weights, such as `AveragedModel`, keeps beside them."""
 
 
-class _Skipped:
-    """It stands in for a checkpoint's objects that are no weights."""
+class _Part(NamedTuple):
+    """A dict in the checkpoint, or those of its keys that share a prefix."""
 
-    def __init__(self, *_: object) -> None: ...
+    trail: tuple[str, ...]
+    """The keys that lead to the dict, and the words of the prefix."""
+    weights: dict[str, Any]
+    """By the module's names."""
+    beside: list[str]
+    """The dict's tensors that lack the prefix."""
 
-    def __setstate__(self, _: object) -> None: ...
+    @property
+    def name(self) -> str:
+        return ".".join(self.trail)
 
 
-def _read(path: str) -> Mapping[Any, Any]:
-    is_safetensors = start_of(path)[8:9] == b"{"
-    stand_ins: list[Any] = [(_Skipped, name) for name in _BOOKKEEPING]
-    try:
-        with torch.serialization.safe_globals(stand_ins):
-            content = load_file(path) if is_safetensors else torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:
-        needed = re.search(r"GLOBAL (\S+)", str(error))
-        raise InputError(
-            f"{path} is no whole safetensors file, nor a state dict that loads without running code "
-            f"({f'it needs {needed[1]}' if needed else type(error).__name__}). "
-            "Save one with torch.save(model.state_dict(), ...)."
-        ) from error
-    if not isinstance(content, Mapping):
-        raise InputError(
-            f"{path} holds a {type(content).__name__}. Save a state dict: torch.save(model.state_dict(), ...)."
-        )
-    return content
+def split_part(name: str) -> tuple[str, str]:
+    """The file, and what follows it in FILE:PART."""
+    file, _, part = name.rpartition(":")
+    return (file, part.strip()) if os.path.exists(file) and not os.path.exists(name) else (name, "")
 
 
 def _uncompiled(key: object) -> str:
     return str(key).replace("_orig_mod.", "")
 
 
-def _renamed(found: Mapping[Any, Any], own: Set[str]) -> dict[str, Any]:
-    """Rename a checkpoint's keys to the module's, by dropping torch.compile's marks and a prefix that all share."""
-    names, keys = {_uncompiled(key): key for key in own}, [_uncompiled(key) for key in found]
-    choices = [keys]
-    while keys and all("." in key for key in keys) and len({key.partition(".")[0] for key in keys}) == 1:
-        choices.append(keys := [key.partition(".")[2] for key in keys])
-    best = max(choices, key=lambda keys: len(names.keys() & keys))
-    return {names.get(key, key): item for key, item in zip(best, found.values())}
-
-
-def _parts(content: Mapping[Any, Any], trail: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+def _dicts(content: Mapping[Any, Any], trail: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
     yield trail, content
     for key, item in content.items():
         if isinstance(item, Mapping) and len(trail) < 4:
-            yield from _parts(item, (*trail, str(key)))
+            yield from _dicts(item, (*trail, str(key)))
 
 
-def _precedence(trail: tuple[str, ...]) -> list[int]:
-    """A sort key for a checkpoint's parts: the order of `_WRAPPERS`, with a nested part before its parent."""
-    return [*(_WRAPPERS.index(key) if key in _WRAPPERS else len(_WRAPPERS) for key in trail), len(_WRAPPERS) + 1]
+def _named_shadows(found: Mapping[Any, Any], module: torch.nn.Module) -> Mapping[Any, Any]:
+    """torch-ema and diffusers keep their average as a list, in the order of the module's parameters."""
+    shadows, names = found.get("shadow_params"), [name for name, _ in module.named_parameters()]
+    return dict(zip(names, shadows)) if isinstance(shadows, list) and len(shadows) == len(names) else found
 
 
-def _state_dict(path: str, own: Set[str]) -> dict[str, Any]:
-    """The part of the checkpoint that has the most of the module's names."""
-    parts = {trail: _renamed(part, own) for trail, part in _parts(_read(path))}
-    fits = {trail: (len(own & part.keys()), set(trail) <= set(_WRAPPERS)) for trail, part in parts.items()}
-    best = max(fits.values())
-    chosen = [trail for trail in parts if fits[trail] == best]
-    if best[0] and not best[1] and len(chosen) > 1:
+def _parts(content: Mapping[Any, Any], module: torch.nn.Module, own: Iterable[str]) -> Iterator[_Part]:
+    """Each dict, and each prefix under which one has a name of the module's."""
+    names = {_uncompiled(key): key for key in own}
+    for trail, found in _dicts(content):
+        items = {_uncompiled(key): item for key, item in _named_shadows(found, module).items()}
+        cuts = ((key, at + 1) for key in items for at, letter in enumerate(key) if letter == ".")
+        for prefix in dict.fromkeys(["", *(key[:at] for key, at in cuts if key[at:] in names)]):
+            inside = {key.removeprefix(prefix): item for key, item in items.items() if key.startswith(prefix)}
+            yield _Part(
+                (*trail, *prefix.split(".")[:-1]),
+                {names.get(key, key): item for key, item in inside.items() if key in names or _is_weight(key, item)},
+                [key for key, item in items.items() if not key.startswith(prefix) and _is_weight(key, item)],
+            )
+
+
+def _is_weight(key: str, item: object) -> bool:
+    return isinstance(item, Tensor) and not (key.rpartition(".")[2] in _COUNTERS and item.numel() == 1)
+
+
+def _precedence(part: _Part) -> list[int]:
+    """A sort key: the order of `_WRAPPERS`, then their parent, and then all other names alike."""
+    ranks = []
+    for word in (word for word in part.trail if word != "module"):
+        if word not in _WRAPPERS:
+            return [*ranks, len(_WRAPPERS) + 1]
+        ranks.append(_WRAPPERS.index(word))
+    return [*ranks, len(_WRAPPERS)]
+
+
+def _fit(part: _Part, own: Mapping[str, Any]) -> tuple[int, int]:
+    """How many of the module's names it has, and how many of those with the right shape."""
+    shared = own.keys() & part.weights.keys()
+    return len(shared), sum(_shape(own[key]) == _shape(part.weights[key]) for key in shared)
+
+
+def _chosen(path: str, wanted: str, parts: list[_Part], own: Mapping[str, Any]) -> tuple[_Part, list[_Part]]:
+    """The part that fits best, and the others that fit as well."""
+    if wanted:
+        most = max(_fit(part, own) for part in parts)
+        fitting = [part.name for part in parts if part.name and most[0] and _fit(part, own) == most]
+        parts = [part for part in parts if f".{wanted}." in f".{part.name}."]
+        if not parts:
+            raise InputError(f"{path} has no part {wanted!r}. It has weights of this model in: {_some(fitting)}.")
+    best = max(_fit(part, own) for part in parts)
+    first, *others = sorted((part for part in parts if _fit(part, own) == best), key=_precedence)
+    if not best[0]:
+        return max([first, *others], key=lambda part: len(part.weights)), []
+    if others and _precedence(others[0]) == _precedence(first):
         raise InputError(
-            f"{path} holds several sets of weights: {', '.join('.'.join(trail) for trail in chosen)}. "
-            "Save the one that you want in a file of its own."
+            f"{path} holds several sets of weights: {_some(part.name for part in (first, *others))}. "
+            f"Name one, as in --weights {path}:{others[0].name}"
         )
-    return parts[min(chosen, key=_precedence)]
+    return first, others
 
 
 def _some(keys: Iterable[str]) -> str:
-    names = list(keys)
+    names = list(keys) or ["none"]
     return ", ".join(names[:20]) + (f" and {len(names) - 20} more" if len(names) > 20 else "")
 
 
 def _has_numbers(item: object) -> bool:
-    return isinstance(item, torch.Tensor) and not is_lazy(item) and not item.is_meta
+    return isinstance(item, Tensor) and not is_lazy(item) and not item.is_meta
 
 
-def load_weights(module: torch.nn.Module, path: str) -> None:
-    """Every weight of the module must be in the file, and every one in the file must be the module's."""
-    own = module.state_dict()
-    found = _state_dict(path, own.keys())
+def _shape(item: Any) -> list[int] | None:
+    return list(item.shape) if _has_numbers(item) else None
+
+
+def _changes_meaning(item: Tensor, own: Tensor) -> bool:
+    """Whether a cast to the module's dtype would do more than round. A mask or a count may become a float."""
+    if own.is_floating_point() or own.is_complex():
+        is_quantised = item.is_quantized or item.dtype is torch.int8 or isinstance(own, torch.nn.Parameter)
+        return not own.is_complex() if item.is_complex() else not item.is_floating_point() and is_quantised
+    return item.dtype != own.dtype and (item.is_quantized or not torch.equal(item.to(own.dtype).to(item.dtype), item))
+
+
+def _require_fit(path: str, model: str, found: Mapping[str, Any], own: Mapping[str, Any]) -> None:
     places = {key: storage_key(item) if _has_numbers(item) else key for key, item in own.items()}
     # safetensors keeps tied weights under one name only.
     covered = {places[key] for key in found.keys() & own.keys()}
-    missing = [key for key in own if places[key] not in covered and not key.endswith("num_batches_tracked")]
+    pairs = {key: (item, own[key]) for key, item in found.items() if isinstance(own.get(key), Tensor)}
+    cast = [
+        f"{key} ({item.dtype}, not {mine.dtype})".replace("torch.", "")
+        for key, (item, mine) in pairs.items()
+        if _has_numbers(item) and _changes_meaning(item, mine)
+    ]
     faults = {
-        "lacks": missing,
+        "lacks": [key for key in own if places[key] not in covered and not key.endswith("num_batches_tracked")],
         "has weights that the model does not have:": [key for key in found if key not in own],
-        "has no tensor with numbers for": [
-            key for key, item in found.items() if isinstance(own.get(key), torch.Tensor) and not _has_numbers(item)
-        ],
+        "has no tensor with numbers for": [key for key, (item, _) in pairs.items() if not _has_numbers(item)],
         "has other shapes for": [
-            f"{key} ({list(item.shape)}, not {list(own[key].shape)})"
-            for key, item in found.items()
-            if _has_numbers(own.get(key)) and _has_numbers(item) and item.shape != own[key].shape
+            f"{key} ({_shape(item)}, not {_shape(mine)})"
+            for key, (item, mine) in pairs.items()
+            if _has_numbers(mine) and _has_numbers(item) and item.shape != mine.shape
         ],
+        "has another kind of number for": cast,
     }
     if any(faults.values()):
         listing = "".join(f"\n  it {what} {_some(keys)}" for what, keys in faults.items() if keys)
-        raise InputError(
-            f"{path} does not fit {type(module).__name__}:{listing}\nUse the checkpoint of this very model."
-        )
+        advice = " Quantised weights mean nothing without their scales, so dequantise them first." * bool(cast)
+        raise InputError(f"{path} does not fit {model}:{listing}\nUse the checkpoint of this very model.{advice}")
+
+
+def load_weights(module: torch.nn.Module, name: str) -> None:
+    """`name` is FILE or FILE:PART. That part must have every weight of the module, and no others."""
+    (path, wanted), own = split_part(name), module.state_dict(keep_vars=True)
+    content, skipped = read_checkpoint(path)
+    part, others = _chosen(path, wanted, list(_parts(content, module, own)), own)
+    if skipped and not any(isinstance(item, Tensor) for item in part.weights.values()):
+        raise needs_code(path, f"it needs {skipped[0]}")
+    _require_fit(path, type(module).__name__, part.weights, own)
     try:
-        module.load_state_dict(found, strict=False)
+        module.load_state_dict(part.weights, strict=False)
     except Exception as error:  # a module may load its weights with code of its own
         raise InputError(f"{type(module).__name__} cannot load {path}: {error}") from error
+    if others:
+        message = f"{path} holds several sets of weights, and {part.name or 'the outermost'} was loaded."
+        warnings.warn(f"{message} For another, use --weights {path}:{others[0].name}", TicoWarning, stacklevel=2)
+    elif part.beside and not wanted:
+        message = f"The weights under {part.name} in {path} were loaded, and these were not: {_some(part.beside)}."
+        warnings.warn(message, TicoWarning, stacklevel=2)

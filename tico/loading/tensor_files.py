@@ -3,9 +3,10 @@
 import os
 import warnings
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,21 +21,49 @@ from tico.support.files import require_writable, start_of, writing
 SUFFIXES = (".npy", ".npz", ".safetensors")
 
 
-def read_tensors(path: str) -> dict[str, Tensor]:
-    """By the file's content, whatever its name. The one array of a .npy has the name ''."""
+def _member(archive: Mapping[str, Any], name: str) -> Any:
+    try:
+        return archive[name]
+    except ValueError as error:
+        if "allow_pickle" not in str(error):
+            raise
+        return None  # Python objects, which only pickle reads
+
+
+def _has_numbers(array: Any) -> bool:
+    return isinstance(array, np.ndarray) and array.dtype.kind not in "USMm"
+
+
+def read_arrays(path: str) -> dict[str, Tensor | None]:
+    """By the file's content, whatever its name. The one array of a .npy has the name ''.
+
+    What an .npz holds beside numbers, such as file names or a date, is None.
+    """
     start = start_of(path)
     try:
         if start[8:9] == b"{":
-            return load_file(path)
+            return dict(load_file(path))
         arrays = np.load(path, allow_pickle=False)
-        named = {"": arrays} if isinstance(arrays, np.ndarray) else dict(arrays)
-        return {name: from_numpy(array, path) for name, array in named.items()}
+        if isinstance(arrays, np.ndarray):
+            return {"": from_numpy(arrays, path)}
+        with arrays:
+            named = {name: _member(arrays, name) for name in arrays}
+        return {name: from_numpy(array, path) if _has_numbers(array) else None for name, array in named.items()}
     except TicoError:
         raise
     except Exception as error:  # numpy, zipfile, zlib and safetensors each have several for a damaged file
         raise InputError(
             f"{path} is no whole .npy, .npz or safetensors file of numbers. Write it with np.save."
         ) from error
+
+
+def read_tensors(path: str, wanted: Collection[str] = ()) -> dict[str, Tensor]:
+    """The arrays of numbers. One that is `wanted` has to be such an array."""
+    arrays = read_arrays(path)
+    tensors = {name: array for name, array in arrays.items() if array is not None}
+    if others := [name for name in arrays if name not in tensors and (name in wanted or not tensors)]:
+        raise InputError(f"In {path}, {others[0]} holds text or objects, and a model takes numbers. Save those.")
+    return tensors
 
 
 def _labelled(argument: str) -> tuple[str, str]:
@@ -55,7 +84,7 @@ def read_inputs(entry: Entry, arguments: Sequence[str]) -> list[Tensor]:
     given: dict[str, Tensor] = {}
     unnamed = []
     for label, path in map(_labelled, arguments):
-        found = read_tensors(path)
+        found = read_tensors(path, [label] if label else names)
         if label:
             if len(found) != 1 and label not in found:
                 raise InputError(f"{path} holds {', '.join(found) or 'nothing'}, and no {label}.")
