@@ -78,5 +78,8 @@ class Backend(ABC):
     def reset(self) -> None:
         """Give every state its value from `model.state` again."""
 
+    def after_fork(self) -> None:  # noqa: B027
+        """This is now a forked child. Forget whatever needs the parent's threads."""
+
     def close(self) -> None:  # noqa: B027
         """Let go of the device."""

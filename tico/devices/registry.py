@@ -24,6 +24,8 @@ class Capabilities:
     """It runs the file's builtins as they stand, and so says whether the file itself is right."""
     is_card: bool = False
     """It is hardware that other processes may hold, and of which a machine may have several."""
+    survives_fork: bool = True
+    """A forked child can go on with a session, since all that it holds lies in the process's own memory."""
     timing: str = ""
     """What a user should know about a time that was measured on it."""
 
@@ -42,13 +44,21 @@ DEVICES = {
         "tico.devices.ttnn.backend.MockBackend",
         gives_numbers=False,
         runs_programs=True,
+        survives_fork=False,
         timing="This is host time only: the mock runs no kernel and reads nothing back.",
     ),
     "simulator": Capabilities(
         "tico.devices.ttnn.backend.SimulatorBackend",
         runs_programs=True,
         runs_kernels=True,
+        survives_fork=False,
         timing=f"The simulator {_SAYS_NOTHING}",
     ),
-    "ttnn": Capabilities("tico.devices.ttnn.backend.TtnnBackend", runs_programs=True, runs_kernels=True, is_card=True),
+    "ttnn": Capabilities(
+        "tico.devices.ttnn.backend.TtnnBackend",
+        runs_programs=True,
+        runs_kernels=True,
+        is_card=True,
+        survives_fork=False,
+    ),
 }

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import os
 import threading
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tico.devices.backend import Observer, Options, Runner
 from tico.devices.registry import DEVICES
-from tico.errors import InputError
+from tico.errors import DeviceError, InputError
 from tico.ir import Entry, Model
 from tico.ir.dims import is_static
 from tico.runtime.choice import checked_options, choose_device, open_backend
@@ -38,6 +41,8 @@ class LoadedModel:
         self.state_changes = 0
         """Counts the calls and resets that may have changed the state."""
         self.is_closed = False
+        self._lost_in_fork = ""
+        """In a forked child that cannot use the session, why."""
         self.repeated: tuple[list[Any], Runner] | None = None
         """The Session's note of its last call. It is dropped whenever that Runner may have been closed."""
         self._runners: OrderedDict[_Key, tuple[Runner, dict[str, int]]] = OrderedDict()
@@ -50,6 +55,7 @@ class LoadedModel:
         except BaseException:
             self.close()
             raise
+        _loaded.add(self)
 
     @property
     def options(self) -> Options:
@@ -127,7 +133,19 @@ class LoadedModel:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def after_fork(self) -> None:
+        """The child has only the thread that forked, so any other would hold the lock for ever."""
+        was_busy, self.lock, self.repeated = not self.lock.acquire(blocking=False), threading.RLock(), None
+        if not self.capabilities.survives_fork:
+            self._lost_in_fork = f'the {self.device} device stays with the parent. Start it by the "spawn" method'
+        elif was_busy and (self.model.state or self.capabilities.runs_programs):
+            self._lost_in_fork = "another thread was in a call at the time. Call tico.load() again"
+        self.is_closed |= bool(self._lost_in_fork)
+        self.backend.after_fork()
+
     def _require_open(self) -> None:
+        if self._lost_in_fork:
+            raise DeviceError(f"This process was forked after the session was opened, and {self._lost_in_fork}.")
         if self.is_closed:
             raise InputError("The session is closed. Open another with tico.load().")
 
@@ -136,6 +154,21 @@ class LoadedModel:
             self._runners.popitem(last=False)[1][0].close()
         self._runners[key] = self.backend.prepare(graph_for(entry, sizes)), sizes
         return self._runners[key]
+
+
+_loaded: weakref.WeakSet[LoadedModel] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    inherited = [loaded for loaded in _loaded if not loaded.is_closed]
+    for loaded in inherited:
+        loaded.after_fork()
+    if inherited and torch.get_num_threads() > 1:
+        torch.set_num_threads(1)  # as a DataLoader's workers do: OpenMP would wait for the parent's threads
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def _key_of_saved_shapes(entry: Entry) -> _Key:

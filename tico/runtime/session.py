@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from operator import attrgetter, is_
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -29,13 +29,12 @@ class Session:
         self.device = loaded.device
         """The device that it runs on; never `auto`."""
         self._loaded = loaded
-        self._lock = loaded.lock
         self._main = loaded.model.main
         self._binders = {id(entry): binder(entry) for entry in loaded.model.entries.values()}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run the model. The results are torch tensors, in the module's own structure and dtypes."""
-        with self._lock:
+        with self._loaded.lock:
             # If the last call was of plain tensors and changed nothing, one more like it needs no other check.
             if not kwargs and (repeated := self._loaded.repeated) is not None:
                 traits, runner = repeated
@@ -76,13 +75,22 @@ class Session:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def __copy__(self) -> Session:
+        return Session(self._loaded)
+
+    def __reduce__(self) -> NoReturn:
+        raise InputError(
+            "A session holds a device, so it cannot be copied or pickled. "
+            "Pass on the CircleModel or its path, and call tico.load() again."
+        )
+
     def __repr__(self) -> str:
         return f"<tico.Session on {self.device}{', closed' if self._loaded.is_closed else ''}>"
 
     def _call(self, entry: Entry, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any = None) -> Any:
         given = self._binders[id(entry)](args, kwargs)
         inputs = list(map(as_tensor, given, entry.graph.inputs))
-        with self._lock:
+        with self._loaded.lock:
             runner, sizes = self._loaded.runner_for(entry, inputs)
             if out is None and not entry.written_inputs and not entry.graph.state_before:
                 if given is args and entry is self._main and all(map(is_, inputs, args)):

@@ -5,6 +5,7 @@ LiteRT never sees the user's bytes. It gets a file that our writer makes of the 
 
 from __future__ import annotations
 
+import ctypes
 import math
 import os
 import tempfile
@@ -163,6 +164,11 @@ class LiteRtBackend(CpuBackend):
 
     def prepare(self, graph: Graph) -> Runner:
         return LiteRtRunner(self, graph)
+
+    def after_fork(self) -> None:
+        """An interpreter waits for its threads even when it is freed, so the inherited ones never are."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.interpreters))
+        self.interpreters = {}
 
     def interpreter_for(self, runner: LiteRtRunner) -> _Interpreter:
         interpreter = self.interpreters.pop(runner, None)

@@ -134,8 +134,8 @@ class TtnnBackend(ProgramBackend):
 
 def _let_go(runners: weakref.WeakSet[ProgramRunner], store: Store) -> None:
     device = store.device
-    if device.is_stuck():
-        return  # closing would wait for ever
+    if device.is_inherited or device.is_stuck():
+        return  # closing would take it from the parent process, or wait for ever
     with device.claimed():
         try:
             for runner in list(runners):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import os
 import re
 import threading
 import traceback
@@ -78,6 +79,7 @@ class Device(ABC):
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
+        self._process = os.getpid()
         self.abandoned_run: threading.Thread | None = None
         """The thread of a run that timed out."""
         self.generation = 0
@@ -96,6 +98,11 @@ class Device(ABC):
                     f"The {self.name} device is still stuck in a run that timed out. End this process.{advice}"
                 )
             yield
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether it belongs to the process from which this one was forked."""
+        return self._process != os.getpid()
 
     def abandon(self, run: threading.Thread) -> None:
         """Nobody waits for this thread's run any more."""

@@ -76,6 +76,10 @@ def shared_device(
 ) -> TtnnDevice:
     """One more share of the process's device. `make` describes it if there is none, or a card's that is closed."""
     global _chosen
+    if _chosen is not None and _chosen.is_inherited:
+        raise DeviceError(
+            'This process was forked from one that had used ttnn, whose threads it lacks. Use the "spawn" method.'
+        )
     with _choice:
         require_kind(name)
         # A mock is a whole machine, which ttnn reads once. A card can be opened again in another way.

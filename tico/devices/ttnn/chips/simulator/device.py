@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 import tempfile
 import threading
 from collections.abc import Callable
@@ -30,13 +31,14 @@ class Simulator(Device):
         super().__init__()
         self.arch = options.target.arch
         self.heartbeat = Heartbeat("Simulating", "the chip's start")
-        self._scratch = tempfile.TemporaryDirectory(prefix="tico-simulator-")
+        # A TemporaryDirectory would also be removed when a forked child exits.
+        self._scratch = Path(tempfile.mkdtemp(prefix="tico-simulator-"))
         try:
-            environment = simulator_environment(options, Path(self._scratch.name))
+            environment = simulator_environment(options, self._scratch)
             self.ttnn_version = checked_version()
-            self._channel = Channel(environment, Path(self._scratch.name), self.heartbeat.beat)
+            self._channel = Channel(environment, self._scratch, self.heartbeat.beat)
         except BaseException:
-            self._scratch.cleanup()
+            shutil.rmtree(self._scratch, ignore_errors=True)
             raise
         try:
             mesh = options.mesh or (1, 1)
@@ -108,7 +110,7 @@ class Simulator(Device):
 
     def close(self) -> None:
         self._channel.close()
-        self._scratch.cleanup()
+        shutil.rmtree(self._scratch, ignore_errors=True)
 
 
 def open_simulator(options: Options) -> Simulator:
