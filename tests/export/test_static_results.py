@@ -51,6 +51,7 @@ ON_CPU = [
     "m = y[:, 0] > 0; x[m] = x[m] * y[m, :1]",
     "x, y = (x * 9).long(), y.long(); x[y != 0] //= y[y != 0]",
     "ids = (y[:, 0] * 3).long(); m = (ids >= 0) & (ids < 3); x[m] = self.table(ids[m])",
+    "ids = (y[:, 0] * 9).long(); m = ids.abs() < 5; x[m] = y[ids[m]]",
     "x[x < 0] *= 2; x[x > 0] -= x[x < 0].sum()",
     "x = x[y > 0].sum() + x[y > 9].sum()",
     "x = x[y[:, 0] > 0].mean(0)",

@@ -78,7 +78,7 @@ def _is_weight(key: str, item: object) -> bool:
 
 def _precedence(part: _Part) -> list[int]:
     """A sort key: the order of `_WRAPPERS`, then their parent, and then all other names alike."""
-    ranks = []
+    ranks: list[int] = []
     for word in (word for word in part.trail if word != "module"):
         if word not in _WRAPPERS:
             return [*ranks, len(_WRAPPERS) + 1]

@@ -78,6 +78,8 @@ def _keeps_rows_apart(node: fx.Node, axis: int, operands: dict[fx.Node, _Picked]
         return axis == picked.axis == 0 and not any(free_unbacked_symbols(n) for n in example(x).shape[1:])
     if any(free_unbacked_symbols(getattr(example(other), "shape", example(other))) for other in others):
         return False
+    if packet is aten.index:  # as in table[ids[mask]]
+        return list(operands) == arguments(node)[1] and example(next(iter(operands))).dtype is torch.int64
     if packet in _ALONG_ONE_AXIS:
         return arguments(node)[1] % example(node).ndim != axis
     return (
@@ -116,20 +118,24 @@ class _Rewriter:
 
     def whole(self, node: Any) -> Any:
         """What `node` would be if its mask were all true."""
-        if node in self.picked and node not in self._whole:
+        if node not in self.picked:
+            return node
+        if node not in self._whole:
             self._whole[node] = self._for_all_rows(node)
-        return self._whole.get(node, node)
+        return self._whole[node]
 
-    def _for_all_rows(self, node: fx.Node) -> fx.Node:
+    def _for_all_rows(self, node: Any) -> fx.Node:
         emit, packet = partial(insert, node), getattr(node.target, "overloadpacket", None)
-        args, kwargs = fx.map_arg((node.args, node.kwargs), self.whole)
+        args: Any = fx.map_arg(node.args, self.whole)
+        if packet is aten.index and node.args[1][0] in self.picked:
+            return emit(node.target, args[0], [_where(emit, self.picked[node.args[1][0]], args[1][0], 0)])
         if packet is aten.index:
             return _flat(emit, args[0], self.picked[node])
         if packet in _RESHAPES:
             return emit(aten.reshape.default, args[0], [sizes(args[0])[0], *args[1][1:]])
         if packet in _MAY_FAIL and node.args[1] in self.picked and not example(args[1]).is_floating_point():
             args = (args[0], _where(emit, self.picked[node.args[1]], args[1], _MAY_FAIL[packet]), *args[2:])
-        return emit(node.target, *args, **kwargs)
+        return emit(node.target, *args, **{name: self.whole(item) for name, item in node.kwargs.items()})
 
     def put(self, node: fx.Node) -> fx.Node | None:
         emit, (x, indices, values, accumulate) = partial(insert, node), arguments(node)
