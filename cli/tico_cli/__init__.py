@@ -1,6 +1,7 @@
 """The `tt-export` command. Each command imports what it needs when it runs, so that `--help` stays quick."""
 
 import os
+import re
 from difflib import get_close_matches
 from typing import Any
 
@@ -28,12 +29,23 @@ class _ExportByDefault(click.Group):
         if args[:1] == ["--debug"] and args[1:]:
             args = [*args[1:], "--debug"]
         if args and args[0] not in (*self.commands, "--help", "-h", "--version"):
-            is_word = args[0].isalpha() and not os.path.exists(args[0]) and not ctx.resilient_parsing
-            if is_word and (meant := get_close_matches(args[0].lower(), self.commands, 1)):
-                ctx.fail(f"There is no command or file {args[0]!r}. Did you mean {meant[0]!r}?")
+            if not ctx.resilient_parsing and (complaint := self._why_no_export(args)):
+                ctx.fail(complaint)
             args = ["export", *args]
         with plain_endings():
             return super().parse_args(ctx, args)
+
+    def _why_no_export(self, args: list[str]) -> str:
+        """Any first word may be a model, so an unknown command would otherwise be blamed on an option of `export`."""
+        word = args[0]
+        if word.lower().endswith((".circle", ".tflite")):
+            return f"{word} is already exported. Put a command before it, such as run, inspect or verify."
+        is_a_model = os.path.exists(word) and (len(args) == 1 or any(arg.startswith("-") for arg in args))
+        if is_a_model or not re.fullmatch(r"\w[\w-]*", word):
+            return ""
+        meant = get_close_matches(word.lower(), self.commands, 1)
+        advice = f"Did you mean {meant[0]!r}?" if meant else f"The commands are: {', '.join(self.commands)}."
+        return f"There is no command{'' if os.path.exists(word) else ' or file'} {word!r}. {advice}"
 
     def invoke(self, ctx: click.Context) -> Any:
         with plain_endings():

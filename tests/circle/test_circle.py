@@ -63,6 +63,10 @@ def test_our_numbers_are_circles(name):
     assert numbers.items() <= vars(getattr(theirs(name), name)).items()
 
 
+def test_every_operator_has_its_name():
+    assert vars(ours.BuiltinOperator).keys() >= vars(theirs("BuiltinOperator").BuiltinOperator).keys()
+
+
 def test_our_fields_are_circles():
     class Recorder:
         def __getattr__(self, method):

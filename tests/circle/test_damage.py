@@ -171,6 +171,9 @@ TABLE_DAMAGE = {
     "cut short": lambda s: s.model.buffers.append(schema.BufferT(offset=2**63, size=2**63)),
     "two codes": lambda s: setattr(s.model.operatorCodes[0], "deprecatedBuiltinCode", 8),
     "operator number 999": lambda s: setattr(s.model.operatorCodes[0], "builtinCode", 999),
+    "operator LSTM, which this release cannot run": lambda s: s.model.operatorCodes.__setitem__(
+        0, schema.OperatorCodeT(deprecatedBuiltinCode=16, builtinCode=16)
+    ),
     "compressed": lambda s: setattr(s.graph.tensors[2], "compressionType", 1),
     "quantised": lambda s: setattr(s.graph.tensors[2], "quantization", schema.QuantizationParametersT(scale=[0.5])),
 }

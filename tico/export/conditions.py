@@ -69,6 +69,15 @@ def _squeezed(program: ExportedProgram) -> Iterator[Any]:
         yield from (shape[axis] for axis in axes if isinstance(shape[axis], torch.SymInt))
 
 
+def _dimensions_in(guard: Any, program: ExportedProgram) -> str:
+    return " and ".join(
+        f"dimension {axis} of {node.name}"
+        for node in program.graph.find_nodes(op="placeholder")
+        for axis, size in enumerate(getattr(node.meta.get("val"), "shape", ()))
+        if isinstance(size, torch.SymInt) and size.node.expr.free_symbols & guard.free_symbols
+    )
+
+
 def conditions_of(program: ExportedProgram, symbols: Symbols) -> list[Dim]:
     environment = _shape_env(program)
     if environment is None:
@@ -80,7 +89,7 @@ def conditions_of(program: ExportedProgram, symbols: Symbols) -> list[Dim]:
             margins += _margins(guard, symbols) if symbols.knows(guard) else []
         except Unsupported as why:
             raise ExportError(
-                f"The model only works for sizes with {guard}, which a file cannot check: {why}. "
-                "Export those dimensions as fixed."
-            ) from None
+                f"The model's path depends on {_dimensions_in(guard, program)} by more than integer arithmetic, as in "
+                "`if length ** 0.5 > 2`, and a file cannot check that. Leave that static."
+            ) from why
     return [margin for margin in dict.fromkeys(margins) if not surely_at_most(0, margin)]

@@ -1,7 +1,7 @@
 """From a decomposed ExportedProgram to a Graph, one converter a node."""
 
 import operator
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from tico.errors import ExportError
-from tico.export.capture.sources import source_of
+from tico.export.capture.sources import package_behind, source_of
 from tico.export.conditions import conditions_of
 from tico.export.registry import CONVERTERS, Converting, Unsupported, dtype_of, require
 from tico.export.signature import constant, parameters_of, tensor_names, to_tree
@@ -25,7 +25,6 @@ from tico.ir import (
     Graph,
     GraphError,
     Origin,
-    Source,
     Sym,
     Tree,
     Type,
@@ -36,6 +35,7 @@ from tico.ir.ops.declare import same_shape
 from tico.ir.rewrite import set_origin
 from tico.passes.core.editing import stored_tensor
 from tico.support.arguments import as_tuple
+from tico.support.user_code import library_advice
 
 _REFUSALS = (Unsupported, DynamicDimension, GraphError)
 _STATE_CHANGES = ("BUFFER_MUTATION", "PARAMETER_MUTATION")
@@ -55,7 +55,7 @@ class _Importer:
         self.g = Converting()
         self.symbols = Symbols(program)
         self.values: dict[fx.Node, Any] = {}
-        self.refusals: list[tuple[Source, str]] = []
+        self.refusals: list[tuple[fx.Node, str]] = []
         self.inputs: dict[str, Value] = {}
         self.input_leaves: list[Tree] = []
         self.state: dict[str, Value] = {}
@@ -172,7 +172,7 @@ class _Importer:
                         set_origin(value, Origin(node.name))
             except (*_REFUSALS, _FollowsRefusal) as refusal:
                 if not isinstance(refusal, _FollowsRefusal):
-                    self.refusals.append((source_of(node), str(refusal)))
+                    self.refusals.append((node, str(refusal)))
                 self.values[node] = self.stand_in(node.meta.get("val"))
         if self.refusals:
             raise ExportError(_listing(self.refusals))
@@ -231,13 +231,31 @@ def why_missing(target: Any) -> str:
     return "it has no converter"
 
 
-def _listing(refusals: list[tuple[Source, str]]) -> str:
-    counts = Counter((source.op, reason, str(source), source.text) for source, reason in refusals)
-    lines = [f"The model cannot be exported, for {len(counts)} {'reason' if len(counts) == 1 else 'reasons'}:"]
-    for (op, reason, where, text), times in counts.items():
-        lines += [f"  {op}: {reason}{f' ({times} times)' if times > 1 else ''}", f"    {where}: {text}".rstrip(": ")]
-    advice = "Write these lines with operators that `tt-export ops` lists, or register your own through tico.extend."
-    return "\n".join([*lines, advice])
+def _reason_and_line(node: fx.Node, reason: str) -> tuple[str, str]:
+    """What follows a reason's semicolon says how to rewrite the line, which is of no use inside a library."""
+    source = source_of(node)
+    if package_behind(node) and ".eval()" not in reason:
+        reason = reason.partition("; ")[0]
+    layer = f" (in {source.module})" if source.module and package_behind(node) else ""
+    return f"{source.op}: {reason}", f"{source}: {source.text}".rstrip(": ") + layer
+
+
+def _listing(refusals: list[tuple[fx.Node, str]]) -> str:
+    groups: dict[Any, list[tuple[fx.Node, str]]] = defaultdict(list)
+    for node, reason in refusals:
+        source = source_of(node)
+        groups[source.op, reason, str(source)].append((node, reason))
+    lines = [f"The model cannot be exported, for {len(groups)} {'reason' if len(groups) == 1 else 'reasons'}:"]
+    for group in groups.values():
+        reason, line = _reason_and_line(*group[0])
+        lines += [f"  {reason}{f' ({len(group)} times)' if len(group) > 1 else ''}", f"    {line}"]
+    packages = dict.fromkeys(package_behind(node) for node, _ in refusals)
+    if "" in packages:
+        own = "these lines" if len(packages) == 1 else "your own lines"
+        lines += [f"Write {own} with operators that `tt-export ops` lists, or register your own through tico.extend."]
+    if libraries := " and ".join(filter(None, packages)):
+        lines += [f"{library_advice(libraries)} tico.extend adds a missing operator."]
+    return "\n".join(lines)
 
 
 def import_program(

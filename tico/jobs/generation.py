@@ -19,6 +19,7 @@ from tico.generation.settings import settings_of
 from tico.generation.text import tokenizer_of
 from tico.generation.tokens import decode, prefill
 from tico.jobs.export import Mismatch
+from tico.loading.hub import cannot_load
 from tico.loading.subject import Subject
 from tico.runtime.choice import choose_device, require_numbers
 from tico.runtime.circle_model import CircleModel, is_tflite, open_model
@@ -45,8 +46,7 @@ def _load_tokenizer(name: str) -> Any:
         if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes of a folder that has none
             raise ValueError("it has no vocabulary")
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise InputError(f"Cannot load the tokenizer of {name}: {cause}\nSave one beside the model.") from error
+        raise cannot_load(f"the tokenizer of {name}", error, "Save one beside the model.") from error
     return tokenizer
 
 

@@ -1,13 +1,12 @@
 """`tt-export run` and `tt-export check`."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tico.circle.expressions import Expressions
 from tico.devices.backend import Options
 from tico.devices.registry import DEVICES
 from tico.devices.ttnn.chips.chip import ttnn_directory
@@ -15,7 +14,7 @@ from tico.devices.ttnn.chips.mock import open_mock
 from tico.devices.ttnn.chips.sfpi import find_sfpi, wanted_version
 from tico.errors import DeviceError, InputError
 from tico.ir import Entry, Model
-from tico.ir.dims import Symbol, as_linear, substitute
+from tico.ir.dims import as_linear, substitute
 from tico.jobs.bench import bench
 from tico.loading.tensor_files import check_output_path, input_files, read_inputs, write_tensors
 from tico.lowering import lower
@@ -23,6 +22,7 @@ from tico.lowering.mesh import lower_for_mesh
 from tico.program.listing import format_program
 from tico.runtime.choice import checked_options
 from tico.runtime.circle_model import open_model
+from tico.runtime.conditions import mended, near
 from tico.runtime.inputs import describe, graph_for, sizes_of
 from tico.runtime.loaded import LoadedModel
 from tico.support.files import refuse_overwriting
@@ -81,24 +81,9 @@ def _summary(tensor: Tensor) -> str:
     return f"{describe(tensor)}  {first}{', ...' * (tensor.numel() > 6)}"
 
 
-def _near(size: int, symbols: Iterable[Symbol]) -> dict[str, int]:
-    return {symbol.name: max(symbol.low, min(size, symbol.high or size)) for symbol in symbols}
-
-
 def _usual_sizes(entry: Entry) -> dict[str, int]:
-    """For each condition that fails, the nearest size that mends it, for one of its dimensions or for all of them."""
-    sizes = _near(32, [linear[0] for value in entry.graph.inputs for dim in value.shape if (linear := as_linear(dim))])
-    for count, condition in enumerate(entry.conditions, 1):
-        if substitute(condition, sizes) >= 0:
-            continue
-        symbols = sorted(Expressions().check(condition).symbols, key=str)
-        groups = [*([symbol] for symbol in symbols), symbols]
-        tries = (sizes | _near(size, group) for size in _OTHER_SIZES for group in groups)
-        found = next((one for one in tries if all(substitute(c, one) >= 0 for c in entry.conditions[:count])), None)
-        if found is None:
-            break  # and a call says which condition it is
-        sizes = found
-    return sizes
+    sizes = near(32, [linear[0] for value in entry.graph.inputs for dim in value.shape if (linear := as_linear(dim))])
+    return mended(entry, sizes, lambda _: _OTHER_SIZES)
 
 
 def blank_inputs(entry: Entry, device: str = "cpu") -> list[Tensor]:

@@ -76,6 +76,15 @@ def for_export(model: Any) -> Any:
     return model.eval()
 
 
+def cannot_load(what: str, error: Exception, advice: str) -> InputError:
+    """transformers wraps its sentences, and may name a missing package on a later line or in the error's cause."""
+    if isinstance(error, ImportError) or isinstance(error.__cause__, ImportError):
+        cause = " ".join(f"{error} {error.__cause__ or ''}".split())
+        return InputError(f"Cannot load {what}, since a package is missing: {cause}")
+    cause = " ".join(str(error).strip().partition("\n\n")[0].splitlines()[:6])
+    return InputError(f"Cannot load {what}: {cause}\n{advice}")
+
+
 def load_pretrained(name: str, dtype: torch.dtype | None = None) -> tuple[Any, Examples]:
     """The checkpoint's own architecture, in its own dtype by default. Code from the hub is never run."""
     try:
@@ -90,8 +99,6 @@ def load_pretrained(name: str, dtype: torch.dtype | None = None) -> tuple[Any, E
         kind = known[0] if known else transformers.AutoModel
         model = for_export(kind.from_pretrained(name, dtype=dtype or "auto", trust_remote_code=False))
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise InputError(
-            f"Cannot load {name}: {cause}\nName a model on the hub, or a folder from save_pretrained()."
-        ) from error
+        advice = "Name a model on the hub, or a folder from save_pretrained()."
+        raise cannot_load(name, error, advice) from error
     return model, example_inputs(model)

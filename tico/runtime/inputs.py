@@ -10,8 +10,9 @@ from torch import Tensor
 
 from tico.errors import InputError, TicoWarning
 from tico.ir import Entry, Graph, GraphError, Sym, Value
-from tico.ir.dims import as_linear, substitute
+from tico.ir.dims import as_linear, is_static, substitute
 from tico.rewrites import simplify
+from tico.runtime.conditions import nearest_that_work
 
 
 def describe(tensor: Tensor) -> str:
@@ -98,6 +99,22 @@ def _listed(sizes: dict[str, int]) -> str:
     return ", ".join(f"{name} = {size}" for name, size in sizes.items())
 
 
+def _not_exported_for(entry: Entry, sizes: dict[str, int]) -> InputError:
+    def shapes(sizes: dict[str, int]) -> str:
+        dynamic = (value for value in entry.graph.inputs if not is_static(value.shape))
+        return ", ".join(f"{value.name}: {list(substitute(value.shape, sizes))}" for value in dynamic)
+
+    complaint = f"The model was exported for other sizes than {shapes(sizes)}"
+    why = "At these it would fail or take another path, as at a reshape or an `if` on a size"
+    others = "".join(f"\n  {shapes(one)}" for one in nearest_that_work(entry, sizes))
+    advice = (
+        f"Use such sizes as these, the nearest that work:{others}"
+        if others
+        else "Export it again with an example of these sizes."
+    )
+    return InputError(f"{complaint}. {why}. {advice}")
+
+
 def sizes_of(entry: Entry, tensors: Sequence[Tensor]) -> dict[str, int]:
     """The value of each symbol. Raises InputError unless the tensors are what the model was exported for."""
     sizes: dict[str, int] = {}
@@ -120,13 +137,8 @@ def sizes_of(entry: Entry, tensors: Sequence[Tensor]) -> dict[str, int]:
             if known < symbol.low or (symbol.high is not None and known > symbol.high):
                 reach = f"{symbol.low} or more" if symbol.high is None else f"{symbol.low} to {symbol.high}"
                 raise InputError(f"{_mismatch(expected, tensor)}: it was exported for {symbol} of {reach}.")
-    for condition in entry.conditions:
-        if substitute(condition, sizes) < 0:
-            inputs = ", ".join(f"{value.name}: {value.type}" for value in entry.graph.inputs)
-            raise InputError(
-                f"The model was exported for {inputs} where {condition} >= 0, and these inputs have "
-                f"{_listed(sizes)}. Use such sizes, or export again."
-            )
+    if any(substitute(condition, sizes) < 0 for condition in entry.conditions):
+        raise _not_exported_for(entry, sizes)
     for expected, tensor, axis in computed:
         try:
             fits = substitute(expected.shape[axis], sizes) == tensor.shape[axis]

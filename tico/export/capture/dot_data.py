@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 
 from tico.errors import ExportError
-from tico.support.user_code import is_library
+from tico.support.user_code import is_library, library_advice, package_of
 
 _PLAIN: Any = vars(torch._C.TensorBase)["data"]
 
@@ -32,7 +32,9 @@ def _set(tensor: Tensor, value: Tensor) -> None:
     if not _is_the_models_use(tensor, value):
         _PLAIN.__set__(tensor, value)
     elif _place(tensor) != _place(value):  # `x.data *= 2` assigns what it has read
-        raise ExportError("it assigns to a tensor's .data, which a graph cannot hold. Use copy_(), or a new variable.")
+        package = package_of(sys._getframe(1).f_code.co_filename)
+        advice = library_advice(package) if package else "Use copy_(), or a new variable."
+        raise ExportError(f"it assigns to a tensor's .data, which a graph cannot hold. {advice}")
 
 
 def traced_data() -> AbstractContextManager[Any]:

@@ -14,7 +14,7 @@ import torch
 from torch import fx
 
 from tico.ir import Source
-from tico.support.user_code import is_library
+from tico.support.user_code import is_library, package_of
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+), in [^\n]*\n?(?!\s*File ")([^\n]*)')
 
@@ -27,11 +27,14 @@ def _relative(file: str) -> str:
     return path.relative_to(root).as_posix()
 
 
+def _frames(trace: str) -> list[tuple[str, str, str]]:
+    frames = _FRAME.findall(trace)
+    return [frame for frame in frames if not is_library(frame[0])] or [f for f in frames if f[0].endswith(".py")]
+
+
 @lru_cache(4096)
 def _innermost(trace: str) -> tuple[str, int, str]:
-    frames = _FRAME.findall(trace)
-    frames = [frame for frame in frames if not is_library(frame[0])] or [f for f in frames if f[0].endswith(".py")]
-    if not frames:
+    if not (frames := _frames(trace)):
         return "", 0, ""
     file, line, text = frames[-1]
     return _relative(file), int(line), text.strip()
@@ -72,6 +75,12 @@ def exact_lines() -> Iterator[None]:
 
 def operator_name(target: object) -> str:
     return str(target) if isinstance(target, torch._ops.OpOverload) else getattr(target, "__name__", str(target))
+
+
+def package_behind(node: fx.Node) -> str:
+    """The installed package, if any, that has the line of `source_of`."""
+    frames = _frames(node.meta.get("stack_trace") or "")
+    return package_of(frames[-1][0]) if frames else ""
 
 
 def source_of(node: fx.Node) -> Source:

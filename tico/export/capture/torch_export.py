@@ -20,11 +20,10 @@ from tico.export.capture.patches import patched_torch
 from tico.export.capture.sources import exact_lines
 from tico.ir.data import storage_key
 from tico.support.arguments import as_call
-from tico.support.user_code import cause_of, user_line
+from tico.support.user_code import cause_of, library_advice, package_at_fault, user_line
 
 _DATA_DEPENDENT = (
-    "its control flow or a shape depends on the values in a tensor, and an exported graph has one path and known "
-    "shapes. Use torch.where or a mask instead"
+    "its control flow or a shape depends on the values in a tensor, and an exported graph has one path and known shapes"
 )
 _FIXED = re.compile(r"You marked (.+?) as dynamic but your code specialized it to be a constant \((\d+)\)")
 
@@ -42,6 +41,15 @@ def quiet_torch() -> Iterator[None]:
         logging.disable(before)
 
 
+def _too_wide(text: str) -> str:
+    """torch lists every guard that a named Dim breaks, in its own notation. What helps is its suggestion."""
+    names = text.partition("Constraints violated (")[2].partition(")")[0] or "a dimension"
+    fixes = text.partition("Suggested fixes:")[2].partition("\n\n")[0].replace(", max=oo", "").rstrip()
+    advice = "Mark it Dim.AUTO, and a session will refuse the other sizes"
+    advice += f", or declare these sizes:{fixes}" if fixes else "."
+    return f"the model does not work for every size that dynamic_shapes allows for {names}. {advice}"
+
+
 def explain(error: BaseException, doing: str, *, scripted: bool = False) -> ExportError:
     """One error with the cause, and the last line of the user's own code that ran."""
     where = user_line(error)
@@ -49,13 +57,18 @@ def explain(error: BaseException, doing: str, *, scripted: bool = False) -> Expo
     if isinstance(error, ExportError):
         return ExportError(f"{doing}: {error}{where}")
     if "DataDependent" in name or "Unbacked" in name or "data-dependent" in str(error)[:300].lower():
-        return ExportError(f"{doing}: {_DATA_DEPENDENT}.{where}")
+        if package := package_at_fault(error):
+            return ExportError(f"{doing}: {_DATA_DEPENDENT}.{where}\n{library_advice(package)}")
+        return ExportError(f"{doing}: {_DATA_DEPENDENT}. Use torch.where or a mask instead.{where}")
     if fixed := _FIXED.findall(str(error)):
         sizes = " and ".join(f"{dimension} to {size}" for dimension, size in dict(fixed).items())
         return ExportError(
             f"{doing}: a dimension is marked as dynamic, but the model specialized {sizes}, as a weight's shape or a "
-            f"number in a reshape does. Leave it static, or compute that number from the input's shape.{where}"
+            f"number in a reshape does. Leave it static, or if the number is in your own code, compute it from the "
+            f"input's shape.{where}"
         )
+    if "Constraints violated" in str(error):
+        return ExportError(f"{doing}: {_too_wide(str(error))}")
     cause = cause_of(error)
     if scripted:
         cause += "\nThe model has TorchScript in it, which torch.export may not follow. Export the original nn.Module."
