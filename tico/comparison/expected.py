@@ -3,8 +3,8 @@
 import json
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Mapping, Sequence
+from contextlib import redirect_stdout
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -20,6 +20,7 @@ from tico.runtime.inputs import as_tensor, with_defaults
 from tico.runtime.structure import bind, flatten
 from tico.support.arguments import Examples
 from tico.support.files import PathLike, map_file, writing
+from tico.support.memory import remembered, restored
 from tico.support.user_code import cause_of, user_line
 
 Results = dict[str, Tensor]
@@ -46,25 +47,6 @@ def copied(item: Any) -> Any:
     return pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), item)
 
 
-def _held_tensors(module: torch.nn.Module, state: Mapping[str, Any]) -> Iterator[tuple[dict[str, Any], str]]:
-    for path, part in module.named_modules():
-        for holder in (part._buffers, vars(part), part._parameters):
-            for name, tensor in holder.items():
-                is_state = holder is not part._parameters or f"{path}.{name}".lstrip(".") in state
-                if isinstance(tensor, Tensor) and is_state and not tensor.is_meta:
-                    yield holder, name
-
-
-@contextmanager
-def _state_restored(module: torch.nn.Module, state: Mapping[str, Any]) -> Iterator[None]:
-    kept = [(holder, name, holder[name], holder[name].clone()) for holder, name in _held_tensors(module, state)]
-    try:
-        yield
-    finally:
-        for holder, name, old, values in kept:
-            holder[name] = old if old.layout is not torch.strided or torch.equal(old, values) else old.copy_(values)
-
-
 def _numbers_as_tensors(tree: Tree) -> Tree:
     kind = "tensor" if tree.kind == "number" else tree.kind
     return replace(tree, kind=kind, children=tuple(map(_numbers_as_tensors, tree.children)))
@@ -87,20 +69,35 @@ def _named_results(entry: Entry, result: Any, examples: Examples) -> Results:
     return {entry.output_names[place]: copied(item).cpu() for place, item in sorted(found.items())}
 
 
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.detach().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
+
+
+def call_module(module: torch.nn.Module, entry: Entry, examples: Examples) -> Results:
+    """One call, which moves the module's state on."""
+    args, kwargs = copied(examples)
+    try:
+        with torch.no_grad(), redirect_stdout(sys.stderr):
+            result = module(*args, **kwargs)
+    except Exception as error:
+        failure = f"{type(module).__name__} itself fails on these arguments"
+        raise ExportError(f"{failure}: {cause_of(error)}{user_line(error)}") from error
+    for place, (old, new) in enumerate(zip(bind(entry, *examples), bind(entry, args, kwargs))):
+        is_kept = not isinstance(old, Tensor) or torch.equal(_bytes(old), _bytes(new))
+        if not is_kept and place not in entry.written_inputs:
+            raise StructureDiffers(f"PyTorch changes {entry.graph.inputs[place].name}, and the file does not.")
+    return _named_results(entry, result, (args, kwargs))
+
+
+def inputs_of(entry: Entry, examples: Examples) -> list[Tensor]:
+    return [as_tensor(item, value) for item, value in zip(bind(entry, *examples), entry.graph.inputs)]
+
+
 def run_module(module: torch.nn.Module, model: Model, examples: Examples) -> Expected:
     """Neither the module nor the examples are changed."""
-    entry, calls = model.main, []
-    inputs = [as_tensor(item, value) for item, value in zip(bind(entry, *examples), entry.graph.inputs)]
-    with torch.no_grad(), _state_restored(module, model.state), redirect_stdout(sys.stderr):
-        for _ in range(2 if model.state else 1):
-            args, kwargs = copied(examples)
-            try:
-                result = module(*args, **kwargs)
-            except Exception as error:
-                failure = f"{type(module).__name__} itself fails on these arguments"
-                raise ExportError(f"{failure}: {cause_of(error)}{user_line(error)}") from error
-            calls.append(_named_results(entry, result, (args, kwargs)))
-    return Expected(inputs, calls)
+    inputs = inputs_of(model.main, examples)
+    with restored(remembered(module, model.state)):
+        return Expected(inputs, [call_module(module, model.main, examples) for _ in range(2 if model.state else 1)])
 
 
 def rounding_noise(module: torch.nn.Module, model: Model, examples: Examples, results: Results) -> dict[str, float]:
@@ -112,7 +109,7 @@ def rounding_noise(module: torch.nn.Module, model: Model, examples: Examples, re
     try:
         stored = {name: widened(tensor) for name, tensor in (*module.named_parameters(), *module.named_buffers())}
         wide = pytree.tree_map_only(Tensor, widened, examples)
-        with torch.no_grad(), _state_restored(module, model.state), redirect_stdout(sys.stderr):
+        with torch.no_grad(), restored(remembered(module, model.state)), redirect_stdout(sys.stderr):
             exact = _named_results(model.main, torch.func.functional_call(module, stored, *wide), wide)
     except Exception:
         return {}
