@@ -90,3 +90,17 @@ def test_the_garbage_collector_is_left_as_it_was():
     with pytest.raises(tico.ExportError):
         tico.convert(Function(torch.nonzero), (torch.randn(3),))
     assert gc.get_threshold() == before
+
+
+@pytest.mark.parametrize("is_viewed_first", [True, False])
+@pytest.mark.parametrize("is_detached", [True, False])
+def test_a_write_through_dlpack_changes_the_module_and_not_the_file(is_viewed_first, is_detached):
+    module, x = Function(lambda m, x: x @ m.w, w=torch.randn(SHAPE)), torch.randn(2, SHAPE[0])
+
+    def viewed():
+        return torch.from_dlpack(module.w.detach() if is_detached else module.w)
+
+    view = viewed() if is_viewed_first else None
+    expected, model = module(x), tico.convert(module, (x,))
+    (viewed() if view is None else view).zero_()
+    torch.testing.assert_close([model(x), module(x)], [expected, expected * 0])

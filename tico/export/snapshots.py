@@ -1,7 +1,7 @@
 """Snapshots of a module's tensors, so that training on does not change an exported model.
 
 A tensor in memory that torch allocated is cloned copy-on-write. Any other is copied to a spool: one that is mapped
-from a checkpoint, shared with NumPy, or on another device.
+from a checkpoint, shared with NumPy or through DLPack, or on another device.
 """
 
 from collections.abc import Hashable
@@ -14,6 +14,16 @@ from tico.export.registry import dtype_of, require
 from tico.ir import Data, TensorData
 from tico.ir.data import storage_key, tensor_chunks
 from tico.ir.spool import Spool
+
+
+def _is_unshared(tensor: Tensor) -> bool:
+    """Whether no view outside torch can exist already. Copy-on-write would not notice a write through one.
+
+    NumPy makes a storage fixed in size. DLPack leaves no mark, but it holds the tensor or another of its storage.
+    """
+    storage = tensor.untyped_storage()
+    holders = torch._C._storage_Use_Count(storage._cdata) - 1  # less `storage` itself
+    return tensor.is_cpu and storage.resizable() and holders == 1 and tensor._use_count() == 1  # type: ignore[attr-defined]
 
 
 class Snapshots:
@@ -30,12 +40,12 @@ class Snapshots:
         dtype_of(tensor.dtype)
         key = (storage_key(tensor), tensor.shape)
         if key not in self._taken:
-            self._taken[key] = tensor, TensorData(self._copy(tensor.detach()))
+            self._taken[key] = tensor, TensorData(self._copy(tensor))
         return self._taken[key][1]
 
     def _copy(self, tensor: Tensor) -> Tensor:
-        # A storage that is not resizable may have a NumPy view, whose writes copy-on-write would not notice.
-        if tensor.is_cpu and tensor.untyped_storage().resizable():
+        is_unshared, tensor = _is_unshared(tensor), tensor.detach()
+        if is_unshared:
             with suppress(RuntimeError, AttributeError):  # torch did not allocate the memory, as with safetensors
                 return torch._lazy_clone(tensor)
         return self._spool.store(lambda: tensor_chunks(tensor), tensor.shape, tensor.dtype)
