@@ -88,7 +88,7 @@ def save(
         expected = None
         if verify and subject.can_run:
             verification = Verification(draft, {"device": "cpu"}, tolerance, passes=open_model(model).passes)
-            report, expected = verification.against_module(subject.module, examples), verification.expected
+            report, expected = verification.beyond_the_example(subject.module, examples), verification.expected
             if not report.passed:
                 raise Mismatch(report)
         if golden is not None:

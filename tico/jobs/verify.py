@@ -63,7 +63,7 @@ def verify_file(
         # A file of an earlier release has no optional inputs.
         lacking = against.defaults.keys() - {parameter.name for parameter in verification.model.main.parameters}
         kwargs = {name: item for name, item in against.kwargs.items() if name not in lacking}
-        report = verification.against_module(against.module, (against.args, kwargs))
+        report = verification.beyond_the_example(against.module, (against.args, kwargs))
         if lacking:
             report.notes.append(f"The model also takes {', '.join(sorted(lacking))}. To pass that, export it again.")
     if html is not None:

@@ -15,7 +15,7 @@ def near(size: int, symbols: Iterable[Symbol]) -> Sizes:
     return {symbol.name: max(symbol.low, min(size, symbol.high or size)) for symbol in symbols}
 
 
-def _hold(conditions: Sequence[Dim], sizes: Sizes) -> bool:
+def hold(conditions: Sequence[Dim], sizes: Sizes) -> bool:
     try:
         return all(substitute(condition, sizes) >= 0 for condition in reversed(conditions))
     except ZeroDivisionError:
@@ -31,13 +31,13 @@ def mended(entry: Entry, sizes: Sizes, instead_of: Callable[[int], Sequence[int]
     # Mending each dimension by itself often mends the conditions that tie several together.
     conditions = sorted(entry.conditions, key=lambda condition: len(expressions.check(condition).symbols))
     for count, condition in enumerate(conditions, 1):
-        if _hold([condition], sizes):
+        if hold([condition], sizes):
             continue
         symbols = sorted(expressions.check(condition).symbols, key=str)
         groups = [*([symbol] for symbol in symbols), symbols][: 1 if len(symbols) == 1 else None]
         rounds = zip(*(instead_of(sizes[group[0].name]) for group in groups if group))
         tries = (sizes | near(size, group) for others in rounds for size, group in zip(others, groups))
-        found = next((one for one in tries if _hold(conditions[:count], one)), None)
+        found = next((one for one in tries if hold(conditions[:count], one)), None)
         if found is None:
             break
         sizes = found
@@ -48,4 +48,4 @@ def nearest_that_work(entry: Entry, sizes: Sizes) -> list[Sizes]:
     """The next smaller sizes and the next larger ones that meet the conditions, as far as they are found."""
     smaller = mended(entry, sizes, lambda size: range(size - 1, size - 1 - _REACH, -1))
     larger = mended(entry, sizes, lambda size: range(size + 1, size + 1 + _REACH))
-    return [found for found in (smaller, larger) if _hold(entry.conditions, found)]
+    return [found for found in (smaller, larger) if hold(entry.conditions, found)]

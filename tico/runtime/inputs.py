@@ -12,7 +12,7 @@ from tico.errors import InputError, TicoWarning
 from tico.ir import Entry, Graph, GraphError, Sym, Value
 from tico.ir.dims import as_linear, is_static, substitute
 from tico.rewrites import simplify
-from tico.runtime.conditions import nearest_that_work
+from tico.runtime.conditions import hold, nearest_that_work
 
 
 def describe(tensor: Tensor) -> str:
@@ -137,7 +137,7 @@ def sizes_of(entry: Entry, tensors: Sequence[Tensor]) -> dict[str, int]:
             if known < symbol.low or (symbol.high is not None and known > symbol.high):
                 reach = f"{symbol.low} or more" if symbol.high is None else f"{symbol.low} to {symbol.high}"
                 raise InputError(f"{_mismatch(expected, tensor)}: it was exported for {symbol} of {reach}.")
-    if any(substitute(condition, sizes) < 0 for condition in entry.conditions):
+    if not hold(entry.conditions, sizes):
         raise _not_exported_for(entry, sizes)
     for expected, tensor, axis in computed:
         try:

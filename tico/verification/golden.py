@@ -1,6 +1,6 @@
 """`tico.verify`: hold a file to its module's results, or to a golden file, and say where it goes wrong."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,7 +20,9 @@ from tico.runtime.loaded import LoadedModel
 from tico.support.arguments import Examples, as_call
 from tico.support.files import PathLike
 from tico.support.terminal import doing
+from tico.support.turns import one_at_a_time
 from tico.verification.blame import Export, blame_device, located
+from tico.verification.further import Further
 from tico.verification.kernels import CallCheck, add_kernels, checking_calls
 from tico.verification.layers import compare_layers, first_wrong, walk_graph
 from tico.verification.reference import Tensors, recapture, record
@@ -69,6 +71,34 @@ class Verification:
         except StructureDiffers as difference:
             return Report(self.options["device"], [], str(difference))
 
+    def beyond_the_example(self, module: torch.nn.Module, examples: Examples) -> Report:
+        """As `against_module`. On cpu, a file that matches is then tried on other inputs too."""
+        report, first = self.against_module(module, examples), self.expected
+        if not report.passed or not DEVICES[self.options["device"]].is_reference:
+            return report
+        assert first
+        doing("Comparing on other inputs")
+        further = Further(module, examples, self.model, self._trial(first, []))
+        series = further.series(0)
+        count, last = len(series.calls), further.described(series.calls[-1]) if series.calls else ""
+        if not series.faults:
+            sizes = len(set(map(further.described, series.calls)))
+            report.notes.append(f"Also compared on {count} more calls in a row{f', at {sizes} sizes' * (sizes > 1)}.")
+            return report
+        # A value can fall on the other side of a step by chance. A fault shows on a second set of values too.
+        if not further.series(2 * count + 2).faults:
+            report.notes.append(
+                f"On other inputs ({last}), {series.faults[0].name} differed once and then no more, as when a value "
+                f"lies at the edge of a rounding or a comparison: {series.faults[0].failure}"
+            )
+            return report
+        alone, self.expected = self.against_module(module, series.calls[-1]), first
+        report = replace(report, outputs=series.faults) if alone.passed else alone
+        report.notes.append(f"The example matches. This is call {count} of several with other inputs ({last}).")
+        if alone.passed:
+            report.notes.append("As a first call it matches, so the model keeps something that the file lacks.")
+        return report
+
     def against_golden(self, path: PathLike) -> Report:
         try:
             return self.against(load_golden(path, self.model.main))
@@ -81,13 +111,7 @@ class Verification:
         doing(f"Running the file on {self.options['device']}")
         with LoadedModel(self.model, **self.options) as loaded:
             precisions = loaded.precisions
-            trial = Trial(
-                expected,
-                self.model.main.output_names,
-                tolerance_name(self.model, precisions),
-                self.tolerance or Tolerance(),
-                self.options,
-            )
+            trial = self._trial(expected, precisions)
             outputs, checks = self._run(trial, loaded)
             strictly = replace(trial, expected=replace(expected, noise={})).judge(outputs)
             report = Report(loaded.device, strictly, "", " and ".join(precisions), trial.tolerance)
@@ -104,6 +128,10 @@ class Verification:
                 except Exception as error:  # the verdict stands without it
                     report.notes.append(f"The diagnosis stopped early. {type(error).__name__}: {error}")
         return report
+
+    def _trial(self, expected: Expected, precisions: Iterable[str]) -> Trial:
+        grade = tolerance_name(self.model, precisions)
+        return Trial(expected, self.model.main.output_names, grade, self.tolerance or Tolerance(), self.options)
 
     def _run(self, trial: Trial, loaded: LoadedModel) -> tuple[list[list[torch.Tensor]], list[CallCheck]]:
         """With a trace, the outputs are those of a replay."""
@@ -176,6 +204,7 @@ class Verification:
         return tensors
 
 
+@one_at_a_time
 def verify(
     module: torch.nn.Module,
     model: PathLike | CircleModel,
@@ -190,7 +219,7 @@ def verify(
 ) -> Report:
     """Compare an exported model with its module. Neither the module's buffers nor the arguments are changed.
 
-    On `cpu` the file runs as the builtins that other runtimes see. A model with state is called twice.
+    On `cpu` the file runs as the builtins that other runtimes see, also on other values and at other sizes.
     A report that has not `passed` names the first operator to go wrong, and the cause, in `divergence`.
 
     Args:
@@ -201,4 +230,4 @@ def verify(
     examples = as_call(args, kwargs)
     options = {"device": device, "precision": precision, "arch": arch}
     passes = open_model(model).passes if isinstance(model, CircleModel) else None
-    return Verification(model, options, tolerance, layers, passes).against_module(module, examples)
+    return Verification(model, options, tolerance, layers, passes).beyond_the_example(module, examples)
