@@ -225,3 +225,41 @@ def test_a_branch_whose_test_has_no_value_at_a_size_of_one(tmp_path):
     torch.testing.assert_close(model(x := torch.randn(7, 9)), module(x))
     with pytest.raises(tico.InputError):
         model(torch.randn(1, 9))
+
+
+def written_through_a_copy(x):
+    return x.t().contiguous().add_(1)
+
+
+def source_written_after_a_copy(x):
+    flat = (y := x * 2).t().flatten()
+    return flat + y.add_(1).sum()
+
+
+@pytest.mark.parametrize(
+    ("function", "shape"),
+    [
+        (lambda x: x * 2 if x.shape[0] == 1 and x.shape[1] > 50 else x, (1, 60)),
+        (lambda x: x * 2 if x.shape[0] == 1 and x.shape[1] // 8 > 8 else x, (1, 80)),
+        (written_through_a_copy, (1, 4)),
+        (source_written_after_a_copy, (1, 4)),
+    ],
+)
+def test_a_difference_at_one_that_the_examples_trace_hides(function, shape, tmp_path):
+    with pytest.warns(tico.TicoWarning, match=r"another path at a size of 1 .*test_dynamic.py:\d+"):
+        module, model = exported(function, X.clone(), tmp_path / "m.circle")
+    with pytest.raises(tico.InputError):
+        model(torch.randn(shape))
+    torch.testing.assert_close(model(x := torch.randn(2, 90)), module(x))
+
+
+@pytest.mark.filterwarnings("error::tico.errors.TicoWarning")
+def test_a_program_without_its_python_gets_a_warning_about_a_size_of_one():
+    def program(least):
+        shapes = (({0: Dim("batch", min=least)},),)
+        return torch.export.export(Function(BRANCHES["one size"][0]), (X,), dynamic_shapes=shapes)
+
+    with pytest.warns(tico.TicoWarning, match="dimension 0 of .* could not be 1.*min=3"):
+        tico.convert_from_exported_program(program(1))
+    with pytest.raises(tico.InputError, match="3 or more"):
+        tico.convert_from_exported_program(program(3))(X[:1])

@@ -14,7 +14,7 @@ from tico.export.cancellation import mark_cancellation
 from tico.export.capture.decompose import decomposed
 from tico.export.capture.torch_export import capture, load_pt2
 from tico.export.importer import import_program
-from tico.export.size_one import branches_at_one, refuse_diverging_size_one
+from tico.export.size_one import branches_at_one, copies_at_one, refuse_diverging_size_one, warn_of_size_one
 from tico.export.snapshots import Snapshots
 from tico.ir import Model, check_graph
 from tico.ir.model import DEFAULT_ENTRY
@@ -51,6 +51,7 @@ def convert(
     with few_collections():
         with branches_at_one() as branches:
             program, positional = capture(module, args, kwargs, dynamic_shapes, strict)
+            branches += copies_at_one(program)
             program = decomposed(program, just_captured=True)  # a user's decomposition may branch too
         model = to_model(program, passes, disable, trace_passes, positional)
     if branches or strict:  # dynamo does not show its branches
@@ -67,7 +68,10 @@ def convert_from_exported_program(
         raise InputError(
             f"Expected an ExportedProgram, got {type(program).__name__}. For a module, use tico.convert()."
         )
-    return CircleModel(to_model(decomposed(program, just_captured=False), passes, disable, trace_passes))
+    check_strides(program, pytree.tree_leaves(program.example_inputs), stacklevel=5)
+    model = to_model(decomposed(program, just_captured=False), passes, disable, trace_passes)
+    warn_of_size_one(model.main)
+    return CircleModel(model)
 
 
 def convert_from_pt2(
