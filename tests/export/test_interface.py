@@ -2,6 +2,8 @@
 
 import collections
 import dataclasses
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
@@ -118,17 +120,6 @@ def test_training_on_does_not_change_an_exported_model():
 def test_training_mode_gets_a_warning():
     with pytest.warns(tico.TicoWarning, match="training mode"):
         tico.convert(nn.Linear(2, 2), (torch.randn(2),))
-
-
-def test_a_python_number_that_forward_changes_gets_a_warning():
-    def count(m, x):
-        m.calls += 1
-        return x * m.calls
-
-    module = Function(count, unused=torch.ones(1))
-    module.calls = 0
-    with pytest.warns(tico.TicoWarning, match="changes calls"):
-        tico.convert(module, (torch.randn(2),))
 
 
 def test_an_ordered_dict_stays_one():
@@ -285,3 +276,42 @@ def test_a_pt2_converts(tmp_path):
 
 def test_strict_capture():
     assert_exports(nn.Linear(3, 2), torch.randn(3), strict=True)
+
+
+@pytest.mark.filterwarnings("error::tico.errors.TicoWarning")
+def test_as_strided_gets_a_warning_only_where_an_input_decides_what_it_reads():
+    x, module = torch.randn(3, 4), Function(lambda x: (x + 1).as_strided((2, 2), (1, 2)))
+    with pytest.warns(tico.TicoWarning, match=r"test_interface.py:\d+.*transposed or sliced input"):
+        tico.convert(module, (x,))
+    with pytest.raises(tico.ExportError, match="contiguous clones"):
+        tico.convert_from_exported_program(torch.export.export(module, (x.t(),)))
+    assert_exports(lambda x: x.clone(memory_format=torch.contiguous_format).as_strided((2, 2), (1, 2)), x.t())
+
+
+def test_several_threads_convert_at_once():
+    shared, streams = nn.Linear(4, 4).eval(), (sys.stdout, sys.stderr)
+
+    def work(width):
+        module, x = nn.Sequential(shared, nn.Linear(4, width), nn.BatchNorm1d(width)).eval(), torch.randn(2, 4)
+        model = tico.convert(module, (x,))
+        assert tico.verify(module, model, (x,))
+        return module, x, model(x)
+
+    with ThreadPoolExecutor(4) as pool:
+        for module, x, result in list(pool.map(work, range(1, 9))):
+            torch.testing.assert_close(result, module(x))
+    assert (sys.stdout, sys.stderr) == streams
+
+
+@pytest.mark.parametrize(
+    ("layer", "message"),
+    [
+        (lambda: nn.Linear(2, 2, device="meta"), "meta device.*Load the weights"),
+        (lambda: nn.Sequential(nn.Linear(2, 2, device="meta"), nn.Linear(2, 2)), "meta|load the weights"),
+        (lambda: nn.LazyLinear(2), "Call the model once"),
+    ],
+)
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_model_without_values_is_refused(layer, message, device):
+    with pytest.raises(tico.ExportError, match=message):
+        tico.convert(layer().eval(), (torch.zeros(1, 2, device=device),))

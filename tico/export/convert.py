@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
 
 from tico.errors import InputError
 from tico.export.cancellation import mark_cancellation
 from tico.export.capture.decompose import decomposed
+from tico.export.capture.strides import check_strides
 from tico.export.capture.torch_export import capture, load_pt2
 from tico.export.importer import import_program
 from tico.export.size_one import branches_at_one, copies_at_one, refuse_diverging_size_one, warn_of_size_one
@@ -25,10 +27,12 @@ from tico.runtime.circle_model import CircleModel
 from tico.support.arguments import as_call
 from tico.support.files import PathLike
 from tico.support.gc_tuning import few_collections
+from tico.support.turns import one_at_a_time
 
 Passes = Sequence[PassBase | type[PassBase]] | None
 
 
+@one_at_a_time
 def convert(
     module: torch.nn.Module,
     args: Any = (),
@@ -59,6 +63,7 @@ def convert(
     return CircleModel(model)
 
 
+@one_at_a_time
 @few_collections()
 def convert_from_exported_program(
     program: ExportedProgram, passes: Passes = None, *, disable: Collection[str] = (), trace_passes: bool = False

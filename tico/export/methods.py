@@ -12,9 +12,9 @@ from torch.export.graph_signature import InputKind, OutputKind, OutputSpec, Tens
 
 from tico.errors import ExportError, InputError
 from tico.export.capture.decompose import decomposed
-from tico.export.capture.torch_export import capture
+from tico.export.capture.torch_export import Method, capture_methods, positional_names
 from tico.export.convert import Passes, to_model
-from tico.export.size_one import branches_at_one, refuse_diverging_size_one
+from tico.export.size_one import branches_at_one, copies_at_one, refuse_diverging_size_one
 from tico.export.snapshots import Snapshots
 from tico.ir import Model
 from tico.ir.data import storage_key
@@ -23,8 +23,10 @@ from tico.passes.core.editing import stored_tensor
 from tico.runtime.circle_model import CircleModel
 from tico.support.arguments import split_examples
 from tico.support.gc_tuning import few_collections
+from tico.support.turns import one_at_a_time
 
 
+@one_at_a_time
 @few_collections()
 def convert_methods(
     module: torch.nn.Module,
@@ -50,11 +52,14 @@ def convert_methods(
     if not isinstance(dynamic_shapes, Mapping) or not dynamic_shapes.keys() <= examples.keys():
         raise InputError(f"dynamic_shapes goes by the methods' names, which are: {', '.join(map(str, examples))}.")
 
-    programs, positional, branches = {}, {}, {}
-    stand_ins = {name: _with_forward(module, name) for name in examples}
-    for name, stand_in in stand_ins.items():
-        with branches_at_one() as branches[name]:
-            program, positional[name] = capture(stand_in, *split_examples(examples[name]), dynamic_shapes.get(name))
+    methods = {
+        name: Method(_with_forward(module, name), split_examples(examples[name]), dynamic_shapes.get(name))
+        for name in examples
+    }
+    programs = {}
+    with branches_at_one() as branches:
+        for name, program in zip(methods, capture_methods(module, list(methods.values()))):
+            branches += copies_at_one(program)
             programs[name] = decomposed(program, just_captured=True)
     changed = {
         storage_key(stored_tensor(program, spec.target))[0]: spec.target
@@ -65,11 +70,11 @@ def convert_methods(
     model, snapshots = Model({}), Snapshots()
     for name, program in programs.items():
         _keep_as_state(program, changed)
-        part = to_model(program, passes, disable, trace_passes, positional[name], snapshots)
+        part = to_model(program, passes, disable, trace_passes, positional_names(methods[name].root), snapshots)
         model.entries[name], model.passes = part.main, part.passes
         model.state |= part.state
-        if branches[name]:
-            refuse_diverging_size_one(stand_ins[name], part, split_examples(examples[name]), branches[name])
+        if branches:
+            refuse_diverging_size_one(methods[name].root, part, methods[name].examples, branches)
     return CircleModel(model)
 
 

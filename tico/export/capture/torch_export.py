@@ -5,8 +5,8 @@ import inspect
 import logging
 import re
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext, redirect_stderr
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stderr
 from io import StringIO
 from typing import Any
 
@@ -18,8 +18,13 @@ from tico.errors import ExportError, InputError, TicoWarning
 from tico.export.capture.dot_data import traced_data
 from tico.export.capture.patches import patched_torch
 from tico.export.capture.sources import exact_lines
+from tico.export.capture.strides import check_strides
+from tico.export.state.carrying import Carrier, writes_to_constants
+from tico.export.state.finding import State, find_state
 from tico.ir.data import storage_key
-from tico.support.arguments import as_call
+from tico.support.arguments import Examples, as_call
+from tico.support.memory import Memory, is_registered, restored
+from tico.support.turns import one_at_a_time
 from tico.support.user_code import cause_of, library_advice, package_at_fault, user_line
 
 _DATA_DEPENDENT = (
@@ -36,6 +41,7 @@ def quiet_torch() -> Iterator[None]:
     try:
         with warnings.catch_warnings(), redirect_stderr(StringIO()):
             warnings.filterwarnings("ignore", category=FutureWarning)
+            warnings.filterwarnings("ignore", "The tensor attribute")  # we make it state, or refuse it
             yield
     finally:
         logging.disable(before)
@@ -98,26 +104,86 @@ def _plain_examples(examples: Any) -> Any:
     return pytree.tree_map_only(torch.Tensor, plain, examples)
 
 
-def _refuse_strides_of_inputs(program: ExportedProgram, examples: Any) -> None:
-    """A file's inputs are contiguous, and as_strided would tell the difference."""
-    tensors = [leaf for leaf in pytree.tree_leaves(examples) if isinstance(leaf, torch.Tensor)]
-    strided = any(not tensor.is_contiguous() or tensor.storage_offset() for tensor in tensors)
-    if strided and any("as_strided" in str(node.target) for node in program.graph.nodes if node.op == "call_function"):
+def positional_names(module: torch.nn.Module) -> list[str]:
+    parameters = inspect.signature(module.forward).parameters.values()
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+
+
+def require_values(module: torch.nn.Module) -> None:
+    """Refuse a module whose weights have shapes and no values."""
+    tensors = dict((*module.named_parameters(), *module.named_buffers()))
+    if lazy := [name for name, tensor in tensors.items() if torch.nn.parameter.is_lazy(tensor)]:
+        raise ExportError(f"{lazy[0]} belongs to a lazy module, and has no values yet. Call the model once first.")
+    if tensors and all(tensor.is_meta for tensor in tensors.values()):
         raise ExportError(
-            "The model uses as_strided, whose result depends on how an input lies in memory, and a file takes every "
-            "input as contiguous. Pass examples that are contiguous clones."
+            f"{type(module).__name__} is on the meta device, so its weights have no values. "
+            "Load the weights first, as with load_state_dict(weights, assign=True)."
         )
 
 
-def _python_numbers(module: torch.nn.Module) -> dict[str, str]:
-    """The attributes that a capture takes as constants."""
-    attributes = ((f"{path}.{key}", item) for path, part in module.named_modules() for key, item in vars(part).items())
-    return {name.lstrip("."): repr(item) for name, item in attributes if type(item) in (bool, int, float)}
+@dataclasses.dataclass
+class Method:
+    """One thing to capture."""
+
+    root: torch.nn.Module
+    """The module, or a stand-in that has one of its methods as `forward`."""
+    examples: Examples
+    dynamic_shapes: Any = None
 
 
-def _positional_names(module: torch.nn.Module) -> list[str]:
-    parameters = inspect.signature(module.forward).parameters.values()
-    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+def _trace(carrier: Carrier, method: Method, strict: bool) -> ExportedProgram:
+    root, shapes = method.root, method.dynamic_shapes
+    if isinstance(shapes, torch.export.ShapesCollection):  # it goes by identity, which copies lose
+        shapes = shapes.dynamic_shapes(root, *method.examples)
+    try:
+        with quiet_torch(), exact_lines(), patched_torch(strict), torch.no_grad(), ExitStack() as hooks:
+            if not strict:
+                hooks.enter_context(traced_data())
+                hooks.enter_context(carrier.around(root))
+                hooks.enter_context(root.register_forward_hook(lambda _, __, result: _register_dataclasses(result)))
+            return torch.export.export(root, *_plain_examples(method.examples), dynamic_shapes=shapes, strict=strict)
+    except Exception as error:
+        scripted = any(isinstance(part, torch.jit.ScriptModule) for part in root.modules())
+        raise explain(error, f"torch.export cannot capture {type(root).__name__}", scripted=scripted) from error
+
+
+def _traces(
+    module: torch.nn.Module, methods: Sequence[Method], states: Sequence[State] = (), strict: bool = False
+) -> tuple[list[ExportedProgram], Carrier]:
+    with restored(Memory(module)) as memory:
+        for path, tensor in memory.tensors.items():
+            if not is_registered(path) and not isinstance(tensor, torch.nn.Parameter):
+                memory.keep_values(tensor)  # a trace swaps only buffers and parameters for fakes
+        carrier = Carrier(module, states)
+        return [_trace(carrier, method, strict) for method in methods], carrier
+
+
+@one_at_a_time
+def capture_methods(module: torch.nn.Module, methods: Sequence[Method], strict: bool = False) -> list[ExportedProgram]:
+    """A program for each method, in which all state is in buffers. The module is left as it was.
+
+    Most modules change nothing but buffers in place, and one trace shows that. Any other is run to find its state.
+    """
+    if not isinstance(module, torch.nn.Module):
+        raise InputError(f"Expected a torch.nn.Module, got {type(module).__name__}. Pass an instance of your model.")
+    if isinstance(module, torch.jit.ScriptModule):
+        raise InputError("torch.export cannot capture TorchScript. Pass the nn.Module that was scripted or traced.")
+    require_values(module)
+    if any(part.training for part in module.modules()):
+        message = f"{type(module).__name__} is in training mode, and is exported so. For inference, call .eval() first."
+        warnings.warn(message, TicoWarning, stacklevel=6)
+    _register_dataclasses([method.examples for method in methods])
+    calls = [(method.root, method.examples) for method in methods]
+    if strict:  # dynamo shows no changes and takes no hooks, so a module with state is traced without it
+        states = find_state(module, calls)
+        programs = _traces(module, methods, states, strict=not states)[0]
+    else:
+        programs, carrier = _traces(module, methods)
+        if (carrier.saw_changes or any(map(writes_to_constants, programs))) and (states := find_state(module, calls)):
+            programs = _traces(module, methods, states)[0]
+    for program, method in zip(programs, methods):
+        check_strides(program, pytree.tree_leaves(method.examples), stacklevel=7)
+    return programs
 
 
 def capture(
@@ -128,49 +194,11 @@ def capture(
     strict: bool = False,
 ) -> tuple[ExportedProgram, list[str]]:
     """The program, and the parameters of `forward` that can be given by position."""
-    if not isinstance(module, torch.nn.Module):
-        raise InputError(f"Expected a torch.nn.Module, got {type(module).__name__}. Pass an instance of your model.")
-    if isinstance(module, torch.jit.ScriptModule):
-        raise InputError("torch.export cannot capture TorchScript. Pass the nn.Module that was scripted or traced.")
-    if any(part.training for part in module.modules()):
-        message = f"{type(module).__name__} is in training mode, and is exported so. For inference, call .eval() first."
-        warnings.warn(message, TicoWarning, stacklevel=3)
-    examples = as_call(args, kwargs)
-    _register_dataclasses(examples)
-    if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # it goes by identity, which copies lose
-        dynamic_shapes = dynamic_shapes.dynamic_shapes(module, *examples)
-    numbers = _python_numbers(module)
-    changed: list[str] = []
-
-    def after_forward(_: object, __: object, result: Any) -> None:
-        _register_dataclasses(result)
-        changed.extend(name for name, now in _python_numbers(module).items() if numbers.get(name, now) != now)
-
-    hook = None if strict else module.register_forward_hook(after_forward)
-    try:
-        with (
-            quiet_torch(),
-            exact_lines(),
-            patched_torch(strict),
-            nullcontext() if strict else traced_data(),
-            torch.no_grad(),
-        ):
-            program = torch.export.export(
-                module, *_plain_examples(examples), dynamic_shapes=dynamic_shapes, strict=strict
-            )
-    except Exception as error:
-        scripted = any(isinstance(part, torch.jit.ScriptModule) for part in module.modules())
-        raise explain(error, f"torch.export cannot capture {type(module).__name__}", scripted=scripted) from error
-    finally:
-        if hook is not None:
-            hook.remove()
-    _refuse_strides_of_inputs(program, examples)
-    if changed:
-        message = f"forward() changes {', '.join(changed)}, and the file computes every call as the first."
-        warnings.warn(f"{message} To carry a number from call to call, keep it in a buffer.", TicoWarning, stacklevel=3)
-    return program, _positional_names(module)
+    (program,) = capture_methods(module, [Method(module, as_call(args, kwargs), dynamic_shapes)], strict)
+    return program, positional_names(module)
 
 
+@one_at_a_time
 def load_pt2(path: str) -> ExportedProgram:
     try:
         with open(path, "rb") as file, quiet_torch():
