@@ -10,7 +10,7 @@ import transformers
 import tico
 from tests.generation import tiny
 from tico.generation.text import Detokenizer
-from tico.generation.tokens import Sampler
+from tico.generation.tokens import Sampler, decode, prefill
 from tico.ir import DType
 from tico.ir.data import literal
 from tico.jobs.generation import check_generation
@@ -182,3 +182,35 @@ def test_the_check_after_an_export_notices_another_model(tmp_path):
     other = copy.deepcopy(module)
     other.model.layers[1].self_attn.k_proj.weight.data *= 1.1
     assert not any(output.passed for output in check_generation(other, path, tico.Tolerance()).outputs)
+
+
+def test_longrope_limits_the_cache_and_is_right_within_it():
+    rope = dict(rope_type="longrope", short_factor=[1.0] * 16, long_factor=[4.0] * 16, rope_theta=1e4)
+    module = tiny.model("phi3", rope_parameters=rope, original_max_position_embeddings=80, max_position_embeddings=320)
+    with pytest.raises(tico.InputError, match=r"LongRoPE.*Give 80 or less"):
+        tico.convert_for_generation(module, tiny.tokenizer(), 81)
+    module(torch.ones(1, 200, dtype=torch.int64))  # which leaves the long frequencies in the module
+    with pytest.warns(tico.TicoWarning, match="holds only 80 tokens"):
+        assert_right_to_the_end(module, tico.convert_for_generation(module, tiny.tokenizer()), 80)
+
+
+def test_dynamic_ntk_is_right_within_the_models_limit():
+    rope = dict(rope_type="dynamic", factor=4.0, rope_theta=1e4)
+    module = tiny.model("llama", rope_parameters=rope, max_position_embeddings=80, num_hidden_layers=1)
+    module(torch.ones(1, 200, dtype=torch.int64))
+    assert_right_to_the_end(module, tico.convert_for_generation(module, tiny.tokenizer()), 80)
+
+
+def assert_right_to_the_end(module, converted, size):
+    ids = torch.randint(2, 258, (size - 1,))
+    with tico.load(converted, "cpu") as session, torch.no_grad():
+        logits = [prefill(session, ids[:-1].tolist()), decode(session, int(ids[-1]), size - 2)]
+        torch.testing.assert_close(torch.stack(logits), module(ids[None]).logits[0, -2:], rtol=1e-4, atol=1e-4)
+
+
+def test_the_check_after_an_export_goes_to_the_end_of_the_cache(tmp_path):
+    module, converted = tiny.exported("llama")
+    converted.save(path := str(tmp_path / "m.circle"))
+    other = copy.deepcopy(module)
+    other.model.embed_tokens.register_forward_hook(lambda _, __, x: x * (1 + (x.shape[1] > 90)))
+    assert [output.passed for output in check_generation(other, path, tico.Tolerance()).outputs] == [1, 1, 0, 0]

@@ -23,6 +23,7 @@ CONFIGS = {
     "gpt_neox": _LAYERS,
     "mistral": _GROUPED | dict(sliding_window=40),
     "gemma2": _GROUPED,
+    "phi3": _LAYERS | dict(num_hidden_layers=1),
     "bloom": dict(hidden_size=64, n_layer=1, n_head=2),
     "lfm2": _GROUPED | dict(layer_types=["conv", "full_attention"]),
 }

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 
 from tico.errors import InputError, TicoWarning
+from tico.export.capture.torch_export import require_values
 from tico.export.methods import convert_methods
+from tico.generation.limits import cache_size_for
 from tico.generation.probing import InFloat32, ordinary_tokens
 from tico.generation.settings import TOKENIZER, TOPIC, Settings
 from tico.generation.steps import Steps, refusal
@@ -17,12 +19,14 @@ from tico.ir import DType
 from tico.ir.data import Blob, BytesData, Data
 from tico.runtime.circle_model import CircleModel, open_model
 from tico.support.arguments import as_tuple
+from tico.support.memory import remembered, restored
+from tico.support.turns import one_at_a_time
 
-_DEFAULT_CACHE_SIZE = 1024
 _PREFILL_TOKENS = 64
 _PLAIN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
 
 
+@one_at_a_time
 def convert_for_generation(
     model: Any,
     tokenizer: Any,
@@ -39,12 +43,13 @@ def convert_for_generation(
     """
     _require_causal(model)
     _warn_of_other_media(model)
+    require_values(model)
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise InputError(
             f"{type(tokenizer).__name__} cannot travel in a file. Pass a tokenizer of transformers that has a "
             "tokenizer.json, as AutoTokenizer.from_pretrained() gives for most models."
         )
-    size = _cache_size(model.config.get_text_config(), cache_size)
+    size = cache_size_for(model.config.get_text_config(), cache_size)
     _require_same_logits(model, ordinary_tokens(tokenizer.backend_tokenizer, min(size, 3)))
     steps, ids = Steps(model, size), torch.zeros(1, min(size, _PREFILL_TOKENS), dtype=torch.int64)
     position = torch.zeros(1, dtype=torch.int64)
@@ -75,28 +80,12 @@ def _warn_of_other_media(model: Any) -> None:
     takes = inspect.signature(model.forward).parameters
     if media := [name for name in takes if name.startswith(("pixel_values", "input_features", "input_values"))]:
         message = f"{type(model).__name__} also takes {media[0]}, and its file for generation is text only"
-        warnings.warn(f"{message}: it holds the language model, and sees no image or sound.", TicoWarning, stacklevel=3)
-
-
-def _cache_size(config: Any, asked: int | None) -> int:
-    """The cache is no longer than a sliding window or a chunk, within which attention is plain causal attention."""
-    names = ["max_position_embeddings"]
-    if set(getattr(config, "layer_types", None) or ()) != {"full_attention"}:
-        names += ["sliding_window", "attention_chunk_size"]
-    limits = {name: limit for name in names if (limit := getattr(config, name, None) or 0) > 0}
-    if asked is None:
-        return min([_DEFAULT_CACHE_SIZE, *limits.values()])
-    if not isinstance(asked, int) or asked < 2:
-        raise InputError(f"The cache size is {asked!r}. Give a number of tokens, 2 or more.")
-    for name, limit in limits.items():
-        if asked > limit:
-            raise InputError(f"A cache of {asked} tokens is beyond the model's {name}. Give {limit} or less.")
-    return asked
+        warnings.warn(f"{message}: it holds the language model, and sees no image or sound.", TicoWarning, stacklevel=4)
 
 
 def _require_same_logits(model: Any, ids: torch.Tensor) -> None:
     """A model that passes anything but keys and values from token to token would otherwise be silently wrong."""
-    with torch.no_grad(), InFloat32():
+    with torch.no_grad(), restored(remembered(model)), InFloat32():
         steps = Steps(model, len(ids))
         expected = model(input_ids=ids[None], use_cache=False).logits[0]
         actual = torch.cat([steps.decode(token.view(1, 1), torch.tensor([place])) for place, token in enumerate(ids)])

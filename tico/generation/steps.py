@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tico.errors import ExportError
+from tico.generation.limits import first_frequencies
 
 _ATTENTION = "tt_export_cached"
 _UNSUPPORTED_ARGUMENTS = {"softcap": "caps its scores", "s_aux": "has sinks", "position_bias": "has a position bias"}
@@ -37,7 +38,8 @@ def _attending(model: Any, attend: Any) -> Iterator[None]:
     AttentionInterface.register(_ATTENTION, attend)
     model.config._attn_implementation = _ATTENTION
     try:
-        yield
+        with first_frequencies(model):
+            yield
     finally:
         model.config._attn_implementation = before
         AttentionInterface.register(_ATTENTION, None)

@@ -1,5 +1,6 @@
 """`tt-export MODEL --task generate`: loading a language model, and holding its file to PyTorch."""
 
+import inspect
 import os
 import sys
 from collections.abc import Collection
@@ -14,6 +15,7 @@ from tico.comparison.trial import tolerance_name
 from tico.devices.registry import DEVICES
 from tico.errors import InputError
 from tico.generation.export import convert_for_generation
+from tico.generation.limits import switches
 from tico.generation.probing import InFloat32, ordinary_tokens
 from tico.generation.settings import settings_of
 from tico.generation.text import tokenizer_of
@@ -32,6 +34,8 @@ from tico.verification.report import Report
 
 _PROMPT_TOKENS, _DECODED_TOKENS = 70, 3
 """More than one block of prefill."""
+_LONG_TOKENS = 1024
+"""The default cache is filled to its end, for a switch that the configuration does not name."""
 
 
 def _load_tokenizer(name: str) -> Any:
@@ -50,10 +54,33 @@ def _load_tokenizer(name: str) -> Any:
     return tokenizer
 
 
+def _lengths(module: Any, cache_size: int, is_thorough: bool) -> list[int]:
+    """A short text, and on cpu a long one too, which crosses each window or switch that the cache allows."""
+    short = min(_PROMPT_TOKENS + _DECODED_TOKENS, cache_size)
+    beyond = [length + _PROMPT_TOKENS for length in switches(module.config.get_text_config()) if length < cache_size]
+    long = min(max([_LONG_TOKENS, *beyond]), cache_size)
+    return [short, long] if is_thorough and long > short else [short]
+
+
+def _last_logits(module: Any, ids: torch.Tensor, rows: int) -> tuple[torch.Tensor, float]:
+    """With how far rounding moves them, for a model in half floats."""
+    kept = {"logits_to_keep": rows} if "logits_to_keep" in inspect.signature(module.forward).parameters else {}
+
+    def forward() -> torch.Tensor:
+        with torch.no_grad():
+            return module(input_ids=ids[None], use_cache=False, **kept).logits[0, -rows:]
+
+    expected = forward()
+    if module.dtype.itemsize >= 4:
+        return expected, 0.0
+    with InFloat32():
+        return expected, 2 * float((forward() - expected).abs().mean())
+
+
 def check_generation(
     module: Any, path: str, tolerance: Tolerance, layers: bool = False, device: str = "cpu", **options: Any
 ) -> Report:
-    """Compare the file, step by step, with one plain forward pass of the model. On cpu its builtins run.
+    """Compare the file, step by step, with plain forward passes of the model. On cpu its builtins run.
 
     With `layers`, each call that real kernels make is compared with the emulator.
     """
@@ -61,30 +88,23 @@ def check_generation(
         raise InputError("A file for generation is compared with its Hugging Face model.")
     require_numbers(device := choose_device(device), "compare")
     model = open_model(path, fold=not DEVICES[device].is_reference)
-    count = min(_PROMPT_TOKENS + _DECODED_TOKENS, settings_of(model).cache_size)
-    prompt = max(1, count - _DECODED_TOKENS)
-    ids = ordinary_tokens(tokenizer_of(model), count)
-
-    def forward() -> torch.Tensor:
-        with torch.no_grad():
-            return module(input_ids=ids[None], use_cache=False).logits[0, prompt - 1 :]
-
-    doing("Running PyTorch")
-    expected, noise = forward(), 0.0
-    if module.dtype.itemsize < 4:
-        with InFloat32():
-            noise = 2 * float((forward() - expected).abs().mean())
-    doing(f"Running the file on {device}")
     if layers and not DEVICES[device].runs_kernels:
         raise InputError("For a file for generation, --layers compares kernels: use --device simulator or ttnn.")
+    counts = _lengths(module, settings_of(model).cache_size, DEVICES[device].is_reference)
+    outputs = []
     with LoadedModel(model, device, **options) as loaded, checking_calls(loaded, layers) as checks:
-        session = Session(loaded)
-        first = prefill(session, ids[:prompt].tolist())
-        later = torch.stack([decode(session, int(ids[place]), place) for place in range(prompt, count)])
-    precisions = loaded.precisions
-    tolerance = Tolerance(**given_bounds(TOLERANCES[tolerance_name(model, precisions)]) | given_bounds(tolerance))
-    pairs = {"prefill": (first, expected[0]), "decode": (later, expected[1:])}
-    outputs = [compare(name, *pair, tolerance, noise) for name, pair in pairs.items()]
+        session, precisions = Session(loaded), loaded.precisions
+        tolerance = Tolerance(**given_bounds(TOLERANCES[tolerance_name(model, precisions)]) | given_bounds(tolerance))
+        for count in counts:
+            ids, prompt = ordinary_tokens(tokenizer_of(model), count), max(1, count - _DECODED_TOKENS)
+            doing("Running PyTorch")
+            expected, noise = _last_logits(module, ids, count - prompt + 1)
+            doing(f"Running the file on {device}")
+            first = prefill(session, ids[:prompt].tolist())
+            later = torch.stack([decode(session, int(ids[place]), place) for place in range(prompt, count)])
+            pairs = {"prefill": (first, expected[0]), "decode": (later, expected[1:])}
+            suffix = f", at {count} tokens" * (count != counts[0])
+            outputs += [compare(name + suffix, *pair, tolerance, noise) for name, pair in pairs.items()]
     report = Report(session.device, outputs, "", " and ".join(precisions), tolerance)
     add_kernels(report, checks)
     return report
