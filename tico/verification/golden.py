@@ -83,7 +83,7 @@ class Verification:
         count, last = len(series.calls), further.described(series.calls[-1]) if series.calls else ""
         if not series.faults:
             sizes = len(set(map(further.described, series.calls)))
-            report.notes.append(f"Also compared on {count} more calls in a row{f', at {sizes} sizes' * (sizes > 1)}.")
+            report.coverage = f"Also compared on {count} more calls in a row{f', at {sizes} sizes' * (sizes > 1)}."
             return report
         # A value can fall on the other side of a step by chance. A fault shows on a second set of values too.
         if not further.series(2 * count + 2).faults:

@@ -119,6 +119,8 @@ class Report:
     notes: list[str] = field(default_factory=list)
     kernels: list[Kernel] = field(default_factory=list)
     """On a card or the simulator, each call, if the layers were compared."""
+    coverage: str = ""
+    """What else than the example the file has matched on."""
 
     @property
     def passed(self) -> bool:
@@ -152,5 +154,5 @@ class Report:
         if layers and self.kernels:
             rows = (_kernel_row(*numbered) for numbered in enumerate(self.kernels))
             parts += ["Relative L2 error of each call, on its own operands", table(KERNEL_COLUMNS, rows)]
-        parts += [*_kernel_lines(self.kernels), str(self.divergence or ""), *self.notes]
+        parts += [*_kernel_lines(self.kernels), str(self.divergence or ""), self.coverage, *self.notes]
         return "\n".join(part for part in parts if part)
