@@ -45,6 +45,51 @@ def test_finite_masks_compete(device, name):
     assert any(call.function.endswith(SDPA) for call in program_of(tico.convert(module, inputs)).calls)
 
 
+SUMMED = {
+    "two small masks": lambda pad, later: pad * -1e4 + later * -1e4,
+    "a large and a small mask": lambda pad, later: pad * -1e9 + later * -1e4,
+    "two masks beyond the kernel's range": lambda pad, later: pad * -1e30 + later * -1e35,
+    "one small mask": lambda pad, later: (pad | later) * -1e4,
+    "a slope over counted places": lambda pad, later: ((~pad).cumsum(-1) * 0.3 + 900).masked_fill(later, LOWEST),
+    "a constant slope": lambda pad, later: (arange(12.0) * 0.3 - 900).masked_fill(later, -inf),
+}
+
+
+@pytest.mark.parametrize("name", SUMMED)
+@pytest.mark.parametrize("is_an_input", [False, True])
+def test_a_mask_may_move_a_whole_row(name, is_an_input):
+    def make():
+        (q, k, v), pad = randn(3, 1, 2, 12, 32), (arange(12) < 4).view(1, 1, 1, 12)
+        if is_an_input:
+            return attend, q, k, v, SUMMED[name](pad, future(q, k))
+        return lambda q, k, v, pad: attend(q, k, v, SUMMED[name](pad, future(q, k))), q, k, v, pad
+
+    Case(make).check("emulator")
+
+
+UNFUSED = {
+    "a small fill and a small sum": lambda s, pad, later: s.masked_fill(later, -1e4) + pad * -1e4,
+    "differences": lambda s, pad, later: s * ~later - 1e4 * later - 1e4 * pad,
+}
+
+
+@pytest.mark.parametrize("name", UNFUSED)
+def test_small_masks_compete_where_attention_stays_spelled_out(name):
+    def forward(q, k, v, pad):
+        return UNFUSED[name](q @ k.mT / 6, pad, future(q, k)).softmax(-1) @ v
+
+    Case(lambda: (forward, *randn(3, 1, 2, 12, 32), (arange(12) < 4).view(1, 1, 1, 12))).check("emulator")
+
+
+def test_layers_share_one_relative_mask_and_a_plain_one_needs_none():
+    def twice(m, q, mask):
+        return attend(attend(q, q, q, mask), q, q, mask)
+
+    q, pad = randn(1, 2, 12, 32), (arange(12) < 4).view(1, 1, 1, 12)
+    assert calls(Net(twice), q, pad * -1e4)["max"] == 1
+    assert "max" not in calls(Net(lambda m, q, pad: twice(m, q, pad * LOWEST)), q, pad)
+
+
 def spelled_out(m, q, hidden):
     return (q @ q.mT / 6).masked_fill(hidden[:, None, None], -inf).softmax(-1) @ q
 

@@ -28,7 +28,9 @@ _MOVES = {
 _WINDOWS = {ops.MAX_POOL_2D, ops.AVERAGE_POOL_2D, ops.RESIZE_BILINEAR}
 _CHEAP = {*ops.ELEMENTWISE, *ops.REDUCTIONS, *_MOVES, *RANKINGS, *_WINDOWS, ops.CUMSUM}
 _NORMALISING = {ops.LAYER_NORM, ops.RMS_NORM, ops.SOFTMAX, ops.LOG_SOFTMAX}
+_MASKING = (ops.ADD, ops.SUB, ops.MUL, ops.DIV, ops.SELECT_V2, ops.RESHAPE, ops.BROADCAST_TO)
 _MOST_TERMS = 16
+_MOST_MASK_STEPS = 5
 
 
 def is_short_product(node: Node) -> bool:
@@ -56,12 +58,23 @@ def leads_to_digits(x: Value) -> bool:
     return False
 
 
+def _adds_a_mild_mask(softmax: Node) -> bool:
+    """Whether a mask such as -1e4 is added to its scores. In a row that is wholly masked, they still count."""
+    steps, nodes = [softmax], set[Node]()
+    for _ in range(_MOST_MASK_STEPS):
+        steps = [step for node in steps for x in node.inputs if (step := x.made_by(*_MASKING))]
+        nodes.update(steps)
+    sizes = (abs(x.scalar or 0) for node in nodes for x in node.inputs if x.dtype.is_float)
+    return any(node.op in (ops.ADD, ops.SUB) for node in nodes) and any(1000 <= size < 2**26 for size in sizes)
+
+
 class Digits:
     """`state` names the states that need their digits whatever this graph does with them."""
 
     def __init__(self, graph: Graph, state: Collection[str] = ()) -> None:
         self._graph = graph
         self._after = dict(zip(graph.state_before.values(), graph.state_after.values()))
+        self._mildly_masked = {node for node in graph.nodes if node.op is ops.SOFTMAX and _adds_a_mild_mask(node)}
         self.behind_a_layer: set[Value] = set()
         """The values that a layer leads to. They have been rounded once already."""
         for node in graph.nodes:
@@ -79,13 +92,13 @@ class Digits:
     def is_cheap(self, node: Node) -> bool:
         """Behind a layer a norm is not, or the whole residual stream of a network would count."""
         if node.op in _NORMALISING:
-            return self.behind_a_layer.isdisjoint(node.inputs)
+            return self.behind_a_layer.isdisjoint(node.inputs) or node in self._mildly_masked
         return node.op in _CHEAP or is_short_product(node) or node.source.needs_float32
 
     def _needed_by(self, node: Node) -> Iterable[Value]:
         if node.source.needs_float32:
             return node.outputs
-        if _needs_digits(node):
+        if _needs_digits(node) or node in self._mildly_masked:
             return node.inputs
         decides = node.op in RANKINGS or (node.op in COMPARISONS and not _survives_rounding(node))
         return node.inputs if decides and node.output not in self.behind_a_layer else ()

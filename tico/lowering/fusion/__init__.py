@@ -33,6 +33,7 @@ from tico.rewrites.patterns.fixed_gather import drop_gather_in_order
 from tico.rewrites.patterns.gelu import fuse_gelu
 from tico.rewrites.patterns.linear import matmul_to_linear
 from tico.rewrites.patterns.near_one import fuse_expm1, fuse_log1p
+from tico.rewrites.patterns.relative_masks import make_mask_relative
 from tico.rewrites.patterns.rms_norm import fuse_norm_weight, fuse_rms_norm, narrow_rms_norm
 from tico.rewrites.patterns.silu import fuse_silu
 
@@ -68,7 +69,7 @@ def fuse(graph: Graph, precision: str) -> None:
     decoding = [] if precision == "fp32" else [fuse_decoding(graph)]
     stages = [
         [_keeping_nan(graph) if rule is fuse_attention else rule for rule in PATTERNS],
-        [fuse_into_weights, fuse_rotary, split_batch_from_heads],
+        [make_mask_relative, fuse_into_weights, fuse_rotary, split_batch_from_heads],
         [project_batch_first, merge_batch_first, transpose_before_constants],
         [find_heads, *([] if precision == "fp32" else _FOR_ATTENTION_KERNEL)],
         [fuse_qkv, *decoding, merge_heads, apply_before_transpose, merge_transposes, fuse_activation, fuse_residual],

@@ -6,18 +6,13 @@ import math
 from dataclasses import dataclass, field
 from functools import reduce
 
-import numpy as np
-
 from tico.ir import Builder, Node, Value, ops, rewrites
 from tico.ir.dims import Shape, product
 from tico.rewrites.match import before_reshapes, either_order, plain, scaled
+from tico.rewrites.patterns.relative_masks import SATURATED_SCORE, relative_to_the_highest
 
 _MASKED_SCORE = -1e9
 """Softmax gives a score this low no weight, if the row also has an ordinary score."""
-_SATURATED_SCORE = -1e30
-"""A score plus this number rounds to this number, so adding it is the same as `masked_fill` with it."""
-_ABSORBING_SCORE = -(2.0**26)
-"""Added to a mask below this, float32 keeps next to nothing of a score."""
 _MOST_STEPS = 8
 
 
@@ -44,7 +39,7 @@ def fuse_attention(g: Builder, node: Node) -> Value | None:
     while (step := _reshape_or_cast(weights)) is not None:
         weights = step.inputs[0]
     softmax = weights.made_by(ops.SOFTMAX, alone=True)
-    scores = softmax and _scores(g, softmax.inputs[0], _MOST_STEPS, _SATURATED_SCORE)
+    scores = softmax and _scores(g, softmax.inputs[0], _MOST_STEPS, SATURATED_SCORE)
     if softmax and scores and scores.finite_masks > 1:  # they compete, so each keeps its own size
         scores = _scores(g, softmax.inputs[0], _MOST_STEPS, _MASKED_SCORE)
     if not softmax or not scores or softmax.attrs["beta"] != 1 or node.attrs["adjoint_lhs"]:
@@ -62,20 +57,8 @@ def fuse_attention(g: Builder, node: Node) -> Value | None:
     operands = [g.at_rank(g.reshape(x, (*outer, *x.shape[-2:])), 4) for x in (q, k, v)]
     if scores.masks:
         mask = g.at_rank(reduce(g.add, [g.cast(mask, v.dtype) for mask in scores.masks]), 4)
-        operands.append(_relative_to_the_highest(g, mask) if scores.finite_masks > 1 else mask)
+        operands.append(relative_to_the_highest(g, mask) if scores.finite_masks > 1 else mask)
     return g.reshape(g.op(ops.ATTENTION, *operands, scale=scores.scale), node.output.shape)
-
-
-def _relative_to_the_highest(g: Builder, mask: Value) -> Value:
-    """A sum of masks as one that means the same in bfloat16, which cannot tell -1e9 from -1e9 - 1e4.
-
-    Where even the highest of a row absorbs the scores, the keys that have it share the weight equally.
-    """
-    wide = g.widen(mask)
-    highest = g.reduce(ops.REDUCE_MAX, wide, [-1], keep_dims=True)
-    is_highest = g.equal(wide, g.clamp(highest, float(np.finfo(wide.dtype.storage).min), None))  # and not -inf
-    shared = g.select(is_highest, g.constant(_SATURATED_SCORE, wide.dtype), -math.inf)
-    return g.cast(g.select(g.less(highest, _ABSORBING_SCORE), shared, g.sub(wide, highest)), mask.dtype)
 
 
 def _swapped(g: Builder, x: Value) -> Value:
