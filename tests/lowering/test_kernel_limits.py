@@ -94,6 +94,16 @@ def test_nothing_is_bfloat16_before_a_test_for_nan(name):
     assert {x.dtype for call in before for x in (*call.operands, *call.results)} == {FLOAT32}
 
 
+@pytest.mark.filterwarnings("error::tico.TicoWarning")
+def test_a_nan_input_is_warned_of_unless_the_model_tests_for_it():
+    x = torch.tensor([1.0, torch.nan, -torch.inf])
+    Case(lambda: (lambda x: x.nan_to_num().relu(), x)).check("emulator")
+    with tico.load(tico.convert(nn.ReLU().eval(), (randn(3),)), "emulator", fallback=False) as session:
+        session(x.nan_to_num(0, neginf=-torch.inf))
+        with pytest.warns(tico.TicoWarning, match="holds NaN"):
+            session(x)
+
+
 def test_pytorchs_own_guard_in_logsumexp_leaves_the_model_in_bfloat16():
     module = Net(lambda m, x: m.layer(x).logsumexp(-1), layer=nn.Linear(8, 8))
     program = program_for(Case(lambda: (module, randn(3, 8))))

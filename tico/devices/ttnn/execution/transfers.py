@@ -8,6 +8,7 @@ from contextvars import ContextVar
 
 import torch
 
+from tico.devices.ttnn.device import warn
 from tico.errors import InputError
 from tico.program.specs import BFLOAT4_B, BFLOAT8_B, BFLOAT16, FLOAT32, INT32, UINT16, UINT32, Spec
 from tico.program.steps import HostTensor
@@ -50,6 +51,11 @@ def converter(spec: Spec, name: str, bounds: tuple[int, int] | None = None) -> C
         # A sum is the quickest way to learn that nothing has overflowed.
         if rounds and given is not dtype and not math.isfinite(result.sum()):
             _saturate(result, data)
+            if dtype is torch.bfloat16 and result.isnan().any():
+                warn(
+                    f"{name} holds NaN, which this device's bfloat16 kernels turn into an infinity or a number. "
+                    'Replace it in the model, as with torch.nan_to_num, or run on device="cpu".'
+                )
         return result if result.shape == shape else result.view(shape)
 
     return convert
