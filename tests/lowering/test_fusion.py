@@ -58,6 +58,16 @@ def test_small_numbers_are_not_lost_beside_1(function, expected):
     assert launching_calls(program_of(model)) == {"linear": 1, **expected}
 
 
+def test_an_antialiased_resize_is_two_products_unless_the_model_looks_for_nan():
+    def resized(x):
+        return F.interpolate(x, (5, 9), mode="bicubic", antialias=True)
+
+    x = torch.rand(1, 2, 24, 40)
+    assert calls(Net(lambda m, x: resized(x)), x) == {"linear": 2, "permute": 2}
+    x[0, 0, 3, 3] = torch.nan
+    check(Net(lambda m, x: resized(x).nan_to_num(7.0)), x)
+
+
 def test_result_that_is_read_twice_keeps_its_activation_apart():
     net = Net(lambda m, x: (y := m.fc(x)) + F.gelu(y), fc=nn.Linear(8, 8))
     assert calls(net, torch.randn(4, 8)) == {"linear": 1, "gelu": 1, "add": 1}

@@ -5,9 +5,11 @@ declared beside its pattern.
 Each stage runs until nothing matches, and the next builds on what it found.
 """
 
+from collections.abc import Collection
 from dataclasses import replace
 
-from tico.ir import Graph, Rewrite, rewrite
+from tico.ir import Graph, Rewrite, Value, rewrite
+from tico.ir.digits import Digits
 from tico.lowering.fusion.activation import fuse_activation
 from tico.lowering.fusion.decoding import fuse_decoding
 from tico.lowering.fusion.head_padding import cancel_unpad, pad_heads, pad_in_weights, unpad_in_weights
@@ -36,6 +38,7 @@ from tico.rewrites.patterns.near_one import fuse_expm1, fuse_log1p
 from tico.rewrites.patterns.relative_masks import make_mask_relative
 from tico.rewrites.patterns.rms_norm import fuse_norm_weight, fuse_rms_norm, narrow_rms_norm
 from tico.rewrites.patterns.silu import fuse_silu
+from tico.rewrites.patterns.windows import windows_to_linear
 
 PATTERNS = [
     fuse_gelu,
@@ -52,23 +55,23 @@ PATTERNS = [
     drop_known_mask,
     matmul_to_linear,
     drop_gather_in_order,
+    windows_to_linear,
 ]
 _FOR_ATTENTION_KERNEL = [pad_heads, cancel_unpad, pad_in_weights, unpad_in_weights, scale_query_weights]
 
 
-def _keeping_nan(graph: Graph) -> Rewrite:
-    """Attention stays spelled out where the model tests its result, since fused it gives zeros for NaN."""
-    tested = tested_values(graph)
-    return replace(
-        fuse_attention, apply=lambda g, node: None if node.output in tested else fuse_attention.apply(g, node)
-    )
+def _except_for(rule: Rewrite, kept: Collection[Value]) -> Rewrite:
+    return replace(rule, apply=lambda g, node: None if node.output in kept else rule.apply(g, node))
 
 
 def fuse(graph: Graph, precision: str) -> None:
     """Change `graph`, which has concrete shapes, in place."""
     decoding = [] if precision == "fp32" else [fuse_decoding(graph)]
+    # Fused attention gives zeros for NaN. A product spreads NaN, and rounds coordinates.
+    tested = tested_values(graph)
+    kept = {fuse_attention: tested, windows_to_linear: tested | Digits(graph).needed}
     stages = [
-        [_keeping_nan(graph) if rule is fuse_attention else rule for rule in PATTERNS],
+        [_except_for(rule, kept[rule]) if rule in kept else rule for rule in PATTERNS],
         [make_mask_relative, fuse_into_weights, fuse_rotary, split_batch_from_heads],
         [project_batch_first, merge_batch_first, transpose_before_constants],
         [find_heads, *([] if precision == "fp32" else _FOR_ATTENTION_KERNEL)],
