@@ -168,6 +168,7 @@ CASES = {
     "a mask in the keys": Case(lambda: long_and_padded(causal=False)),
     "a mask in the keys of causal attention": Case(lambda: long_and_padded(causal=True)),
     "two finite masks": Case(lambda: (two_masks, *randn(3, 1, 4, 12, 16), (torch.arange(12) < 4).view(1, 1, 1, 12))),
+    "a float mask that moves whole rows": Case(lambda: (*attending(32, length=12), randn(12, 12) - 1e4)),
     "more causal queries than keys": Case(
         lambda: (partial(F.scaled_dot_product_attention, is_causal=True), randn(1, 2, 40, 32), *randn(2, 1, 2, 5, 32))
     ),
