@@ -21,10 +21,11 @@ _RESHAPES = _operators("view reshape _unsafe_view")
 _KEEP_ROWS_APART = _operators(
     "_to_copy copy alias full_like where floor_divide linear addmm mm bmm matmul embedding layer_norm rms_norm "
     "native_layer_norm unsqueeze squeeze permute select slice cat sum mean amax amin max min argmax argmin any all "
-    "linalg_vector_norm"
+    "linalg_vector_norm zeros_like ones_like split split_with_sizes chunk"
 )
 """If the picked axis comes through one of these with its size, no row has been mixed with another."""
-_ALONG_ONE_AXIS = _operators("softmax _softmax log_softmax _log_softmax")
+_ALONG_AXES = _operators("softmax _softmax log_softmax _log_softmax cumsum flip")
+"""These keep the shape, and mix elements along the axes that their second argument names."""
 _MAY_FAIL = {aten.embedding: 0, aten.div: 1, aten.floor_divide: 1, aten.remainder: 1, aten.fmod: 1}
 """Operators that fail on some integers as second operand, and an integer that is safe there."""
 _TOTALS = (aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim)
@@ -80,8 +81,8 @@ def _keeps_rows_apart(node: fx.Node, axis: int, operands: dict[fx.Node, _Picked]
         return False
     if packet is aten.index:  # as in table[ids[mask]]
         return list(operands) == arguments(node)[1] and example(next(iter(operands))).dtype is torch.int64
-    if packet in _ALONG_ONE_AXIS:
-        return arguments(node)[1] % example(node).ndim != axis
+    if packet in _ALONG_AXES:
+        return all(dim % example(node).ndim != axis for dim in as_tuple(arguments(node)[1]))
     return (
         node.target is getitem or packet in _KEEP_ROWS_APART or torch.Tag.pointwise in getattr(node.target, "tags", ())
     )

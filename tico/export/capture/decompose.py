@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 import tico.export.capture.aten_decompositions  # noqa: F401 (they register themselves)
 from tico.errors import TicoWarning
@@ -18,7 +19,7 @@ from tico.export.capture.in_place import NeedsSecondTrace, is_idle_dropout
 from tico.export.capture.torch_export import explain, quiet_torch
 from tico.export.conditions import restore_guards
 from tico.export.registry import ATEN_DECOMPOSITIONS, CONVERTERS, aten
-from tico.passes.core.editing import writes_in_place
+from tico.passes.core.editing import example, insert, writes_in_place
 
 _Call = tuple[Any, tuple[Any, ...], dict[str, Any]]
 
@@ -80,6 +81,19 @@ def _views_shown(program: ExportedProgram) -> Iterator[None]:
         become(before)
 
 
+def _copy_returned_rows(program: ExportedProgram) -> None:
+    """The second trace fails on a result that is a view at a place that a tensor gives, as in `return cache[i]`."""
+    (end,) = program.graph.find_nodes(op="output")
+    for node in end.all_input_nodes:
+        fake = node.meta.get("val")
+        if getattr(fake, "layout", None) is torch.strided and free_unbacked_symbols(example(node).storage_offset()):
+            copy = insert(end, aten.clone.default, node)
+            copy.meta["nn_module_stack"] = node.meta.get("nn_module_stack", {})
+            end.replace_input_with(node, copy)
+            program.graph_signature.replace_all_uses(node.name, copy.name)
+            program.graph_module.recompile()
+
+
 def _without_second_trace(program: ExportedProgram) -> ExportedProgram | None:
     if all(map(is_ready, program.graph.nodes)):
         return program
@@ -107,7 +121,9 @@ def decomposed(program: ExportedProgram, *, just_captured: bool) -> ExportedProg
 
     Any other always does, since its fake tensors may no longer show which of them share memory.
     """
-    if not just_captured:
+    if just_captured:
+        _copy_returned_rows(program)
+    else:
         restore_guards(program)
     program = (_without_second_trace(program) if just_captured else None) or _traced_again(program)
     program._state_dict, program._constants = dict(program.state_dict), dict(program.constants)

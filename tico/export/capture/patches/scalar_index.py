@@ -41,6 +41,8 @@ def _override(handler: Any, function: Any, args: Any, kwargs: Any) -> Any:
         items = args[1] if isinstance(args[1], tuple) else (args[1],)
         if any(map(_is_scalar, items)):
             args = (*_selected(args[0], items), *args[2:])
+    if function in (torch.narrow, Tensor.narrow) and len(args) > 2 and isinstance(args[2], Tensor):
+        args = (*args[:2], args[2].item(), *args[3:])
     return _PLAIN_OVERRIDE(handler, function, args, kwargs)
 
 
