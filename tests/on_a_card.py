@@ -16,6 +16,9 @@ CHOSEN = (
     "tests/devices/test_any_device.py::*",
     "tests/generation/test_decoding.py::*",
     "tests/export/test_dynamic.py::test_a_model_on_the_emulator*",
+    "tests/export/test_static_results.py::test_the_usual_forms_stay_on_the_device*",
+    "tests/export/test_stock_transformers.py::test_an_encoder_gives_zeros*",
+    "tests/export/test_stock_transformers.py::test_a_transformer_with_every_mask",
     "tests/test_models.py::test_on_the_emulator*",
 )
 LEFT_OUT = (

@@ -105,6 +105,13 @@ def test_a_fork_during_another_threads_call(linear):
         done.set()
 
 
+@pytest.mark.simulator
+def test_the_simulator_stays_with_the_parent(linear):
+    with tico.load(linear[1], "simulator") as session:
+        assert "spawn" in str(in_a_child(lambda: session.close() or session(X)))
+        torch.testing.assert_close(session(X), linear[0](X), atol=0.05, rtol=0)
+
+
 @pytest.mark.ttnn
 def test_ttnn_stays_with_the_parent(linear):
     with tico.load(linear[1], "mock") as session:

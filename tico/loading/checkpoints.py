@@ -53,8 +53,10 @@ def _dicts(content: Mapping[Any, Any], trail: tuple[str, ...] = ()) -> Iterator[
 
 def _named_shadows(found: Mapping[Any, Any], module: torch.nn.Module) -> Mapping[Any, Any]:
     """torch-ema and diffusers keep their average as a list, in the order of the module's parameters."""
-    shadows, names = found.get("shadow_params"), [name for name, _ in module.named_parameters()]
-    return dict(zip(names, shadows)) if isinstance(shadows, list) and len(shadows) == len(names) else found
+    if not isinstance(shadows := found.get("shadow_params"), list):
+        return found
+    names = [name for name, _ in module.named_parameters()]
+    return dict(zip(names, shadows)) if len(shadows) == len(names) else found
 
 
 def _parts(content: Mapping[Any, Any], module: torch.nn.Module, own: Iterable[str]) -> Iterator[_Part]:
