@@ -15,7 +15,6 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from tico.errors import ExportError, InputError, TicoWarning
-from tico.export.capture.dot_data import traced_data
 from tico.export.capture.patches import patched_torch
 from tico.export.capture.sources import exact_lines
 from tico.export.capture.strides import check_strides
@@ -138,7 +137,6 @@ def _trace(carrier: Carrier, method: Method, strict: bool) -> ExportedProgram:
     try:
         with quiet_torch(), exact_lines(), patched_torch(strict), torch.no_grad(), ExitStack() as hooks:
             if not strict:
-                hooks.enter_context(traced_data())
                 hooks.enter_context(carrier.around(root))
                 hooks.enter_context(root.register_forward_hook(lambda _, __, result: _register_dataclasses(result)))
             return torch.export.export(root, *_plain_examples(method.examples), dynamic_shapes=shapes, strict=strict)

@@ -1,13 +1,14 @@
 """Parts of torch that a capture cannot follow, and what stands in for them while it lasts."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
+from tico.export.capture.patches.dot_data import traced_data
 from tico.export.capture.patches.scalar_index import scalar_indices
 from tico.export.capture.patches.transformer import stock_transformers
 
 
 @contextmanager
 def patched_torch(strict: bool) -> Iterator[None]:
-    with scalar_indices(), stock_transformers(strict):
+    with scalar_indices(), stock_transformers(strict), nullcontext() if strict else traced_data():
         yield
