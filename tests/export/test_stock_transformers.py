@@ -99,3 +99,11 @@ def test_a_decoder_that_makes_its_mask_for_any_length():
     model = tico.convert(module, (torch.randn(5, 2, 32), memory), dynamic_shapes=(({0: Dim.AUTO}, None),))
     for length in (1, 9):
         check(module, model, torch.randn(length, 2, 32), memory)
+
+
+@pytest.mark.slow
+def test_the_command_makes_a_padding_mask_that_hides_nothing(tt_export, tmp_path):
+    source = "from torch import nn\nlayer = nn.TransformerEncoderLayer(32, 2, 32, batch_first=True)\n"
+    (tmp_path / "model.py").write_text(source + "model = nn.TransformerEncoder(layer, 1)")
+    inputs = ("--input", "src=2x6x32", "--input", "src_key_padding_mask=2x6:bool")
+    assert "Matches PyTorch" in tt_export("model.py", *inputs, "-o", "m.circle").stdout

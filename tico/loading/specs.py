@@ -55,6 +55,8 @@ class InputSpec:
         """Seeded values. Integers stay below `limit`, which any table holds by default, and a mask hides nothing."""
         dtype, seeded = self.dtype or default, torch.Generator().manual_seed(sum(self.name.encode()))
         try:
+            if "key_padding_mask" in self.name:  # in torch's layers, True hides a place
+                return torch.zeros(self.shape, dtype=dtype)
             if "mask" in self.name:
                 return torch.ones(self.shape, dtype=dtype)
             if dtype.is_floating_point:
