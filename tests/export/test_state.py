@@ -104,6 +104,17 @@ def through_vars(m, x):
     return m.h * 2
 
 
+def in_a_default():
+    def step(_, x, total=zeros()):  # noqa: B008
+        return total.add_(x) * 1
+
+    return Keeping(step)
+
+
+def add_to_buffer(m, x):
+    return m.buffer.add_(x) * 1
+
+
 def nested(step, **attributes):
     return Keeping(
         lambda m, x: m.b(m.a(x)), a=Keeping(step, **attributes), b=Keeping(step, **copy.deepcopy(attributes))
@@ -122,6 +133,10 @@ CARRIED = {
     "a delay line of one tensor": lambda: Keeping(shift, line=[zeros()] * 5),
     "through .data": lambda: Keeping(through_data, h=zeros(), n=torch.zeros(1)),
     "through vars()": lambda: Keeping(through_vars, h=zeros()),
+    "a default argument": in_a_default,
+    "a module in a plain list": lambda: Keeping(lambda m, x: m.a[0](x), a=[Keeping(add_to_buffer, buffer=zeros())]),
+    "a module that is used twice": lambda: nn.Sequential(*[Keeping(accumulate, h=zeros())] * 2).eval(),
+    "a buffer that is used twice": lambda: nn.Sequential(*[Keeping(add_to_buffer, buffer=zeros())] * 2).eval(),
     "one under two names": lambda: Keeping(through_two_names, h=(h := zeros()), same=[h]),
 }
 
@@ -292,6 +307,49 @@ def test_anything_else_that_a_later_call_reads_is_refused(name):
         torch.testing.assert_close(module(x := torch.randn(2, 3)), untouched(x.clone()))
 
 
+def test_a_model_that_sets_itself_up_exports_after_a_call():
+    def step(m, x):
+        if not m.is_scaled:
+            m.layer.weight.data.div_(2)
+            m.is_scaled = True
+        return m.layer(x)
+
+    module = Keeping(step, layer=nn.Linear(3, 3), is_scaled=False)
+    with pytest.raises(tico.ExportError, match="call it once before"):
+        tico.convert(module, (zeros(),))
+    module(zeros())
+    assert_follows(module, tico.convert(module, (zeros(),)))
+
+
+def test_a_change_to_the_callers_dict_gets_a_warning_unless_it_is_returned():
+    def step(_, x):
+        x["h"] = x["h"] + 1
+        return x
+
+    with pytest.warns(tico.TicoWarning, match="items of its argument x.*return the new values"):
+        tico.convert(Keeping(lambda m, x: step(m, x)["h"]), ({"h": zeros()},))
+    model = tico.convert(Keeping(step), ({"h": zeros()},))
+    torch.testing.assert_close(model({"h": zeros()}), step(None, {"h": zeros()}))
+
+
+def test_a_shared_buffer_need_not_be_persistent():
+    part = Keeping(add_to_buffer)
+    part.register_buffer("buffer", zeros(), persistent=False)
+    module = nn.Sequential(part, part).eval()
+    assert_follows(module, tico.convert(module, (zeros(),)))
+
+
+def test_two_states_may_get_one_tensor():
+    def step(m, x):
+        m.b = m.c
+        m.a = m.b
+        m.c = m.c + x
+        return m.a * 2
+
+    module = Keeping(step, a=zeros(), b=zeros(), c=zeros())
+    assert_follows(module, tico.convert(module, (zeros(),)))
+
+
 def test_an_iterator_is_refused():
     with pytest.raises(tico.ExportError, match=r"self\.kept.*\n.*# refused"):
         tico.convert(Keeping(iterator, kept=itertools.count(1)), (zeros(),))
@@ -390,7 +448,7 @@ def random_module(seed):
     return text, Keeping(scope["step"], a=a, b=b, buffer=c, items=[d], table={"k": e}, sub=sub, n=0, log=[], late=None)
 
 
-@pytest.mark.parametrize("seeds", [range(10), pytest.param(range(10, 300), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [[*range(10), 424], pytest.param(range(10, 300), marks=pytest.mark.slow)])
 def test_random_modules_with_state_are_right_or_refused(seeds):
     exported = 0
     for seed in seeds:

@@ -196,7 +196,7 @@ def render(
     parts = [_tag("h1", title), _tag("p", verdict, class_="verdict" if report.passed else "verdict failed")]
     if findings := [*report.failures, *([str(report.divergence)] if report.divergence else [])]:
         parts.append(_tag("pre", "\n".join(findings)))
-    parts += [_tag("p", note) for note in report.notes]
+    parts += [_tag("p", note) for note in (report.coverage, *report.notes) if note]
     if report.outputs:
         parts.append(_table(OUTPUT_COLUMNS, map(output_row, report.outputs)))
     sections = {f"Error along the model, on {report.device}": _errors(report)}

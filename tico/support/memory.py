@@ -94,6 +94,11 @@ def _names_in(code: CodeType) -> Iterator[str]:
         yield from _names_in(inner) if isinstance(inner, CodeType) else ()
 
 
+def _defaults(function: FunctionType) -> dict[str, Any]:
+    code, values = function.__code__, function.__defaults__ or ()
+    return dict(zip(code.co_varnames[code.co_argcount - len(values) :], values))
+
+
 def _variables(function: FunctionType) -> dict[str, Any]:
     parts, code = dict(vars(function)), function.__code__  # a decorator's `__wrapped__` is among these
     if _is_own(code.co_filename):
@@ -101,7 +106,7 @@ def _variables(function: FunctionType) -> dict[str, Any]:
         for name, cell in zip(code.co_freevars, function.__closure__ or ()):
             with suppress(ValueError):  # the cell is still empty
                 parts[name] = cell.cell_contents
-        parts |= dict(zip(reversed(code.co_varnames[: code.co_argcount]), reversed(function.__defaults__ or ())))
+        parts |= _defaults(function)
     return parts
 
 
@@ -112,6 +117,8 @@ def _set_variables(function: FunctionType, parts: dict[str, Any]) -> None:
             continue
         if name in cells:
             cells[name].cell_contents = part
+        elif name in (defaults := _defaults(function)):
+            function.__defaults__ = tuple((defaults | {name: part}).values())
         else:
             (vars(function) if name in vars(function) else function.__globals__)[name] = part
 
@@ -207,8 +214,8 @@ def _same(old: Any, new: Any) -> bool:
 
 
 def is_registered(path: Path) -> bool:
-    """Whether the place is a buffer or a parameter."""
-    return len(path) > 1 and path[-2] in ("_buffers", "_parameters")
+    """Whether the place is a buffer or a parameter that torch knows of. A module in a plain list has none."""
+    return len(path) > 1 and path[-2] in ("_buffers", "_parameters") and set(path[:-2:2]) <= {"_modules"}
 
 
 def value_at(item: Any, path: Path) -> Any:

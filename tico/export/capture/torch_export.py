@@ -18,7 +18,8 @@ from tico.errors import ExportError, InputError, TicoWarning
 from tico.export.capture.patches import patched_torch
 from tico.export.capture.sources import exact_lines
 from tico.export.capture.strides import check_strides
-from tico.export.state.carrying import Carrier, writes_to_constants
+from tico.export.state.arguments import changed_containers
+from tico.export.state.carrying import Carrier, drop_second_names, writes_to_constants
 from tico.export.state.finding import State, find_state
 from tico.ir.data import storage_key
 from tico.support.arguments import Examples, as_call
@@ -28,6 +29,10 @@ from tico.support.user_code import cause_of, library_advice, package_at_fault, u
 
 _DATA_DEPENDENT = (
     "its control flow or a shape depends on the values in a tensor, and an exported graph has one path and known shapes"
+)
+_CHANGED_ARGUMENT = (
+    "forward() adds, removes or replaces items of its argument {}, and a session leaves that argument as it is. If the "
+    "caller needs the change, return the new values, or write into the tensors with copy_()."
 )
 _FIXED = re.compile(r"You marked (.+?) as dynamic but your code specialized it to be a constant \((\d+)\)")
 
@@ -128,21 +133,28 @@ class Method:
     """The module, or a stand-in that has one of its methods as `forward`."""
     examples: Examples
     dynamic_shapes: Any = None
+    changed_arguments: Sequence[str] = ()
+    """The lists and dicts whose items it changes, once it has been traced."""
 
 
 def _trace(carrier: Carrier, method: Method, strict: bool) -> ExportedProgram:
     root, shapes = method.root, method.dynamic_shapes
     if isinstance(shapes, torch.export.ShapesCollection):  # it goes by identity, which copies lose
         shapes = shapes.dynamic_shapes(root, *method.examples)
+    changed: list[int | str] = []
     try:
         with quiet_torch(), exact_lines(), patched_torch(strict), torch.no_grad(), ExitStack() as hooks:
             if not strict:
                 hooks.enter_context(carrier.around(root))
+                changed = hooks.enter_context(changed_containers(root))
                 hooks.enter_context(root.register_forward_hook(lambda _, __, result: _register_dataclasses(result)))
-            return torch.export.export(root, *_plain_examples(method.examples), dynamic_shapes=shapes, strict=strict)
+            program = torch.export.export(root, *_plain_examples(method.examples), dynamic_shapes=shapes, strict=strict)
     except Exception as error:
         scripted = any(isinstance(part, torch.jit.ScriptModule) for part in root.modules())
         raise explain(error, f"torch.export cannot capture {type(root).__name__}", scripted=scripted) from error
+    names: dict[int | str, str] = dict(enumerate(positional_names(root)))
+    method.changed_arguments = [names.get(key, str(key)) for key in changed]
+    return program
 
 
 def _traces(
@@ -180,7 +192,10 @@ def capture_methods(module: torch.nn.Module, methods: Sequence[Method], strict: 
         if (carrier.saw_changes or any(map(writes_to_constants, programs))) and (states := find_state(module, calls)):
             programs = _traces(module, methods, states)[0]
     for program, method in zip(programs, methods):
+        drop_second_names(program)
         check_strides(program, pytree.tree_leaves(method.examples), stacklevel=7)
+        for name in method.changed_arguments:
+            warnings.warn(_CHANGED_ARGUMENT.format(name), TicoWarning, stacklevel=6)
     return programs
 
 

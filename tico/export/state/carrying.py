@@ -16,7 +16,7 @@ from torch.utils.hooks import RemovableHandle
 from tico.errors import ExportError
 from tico.export.state.finding import FIX, State
 from tico.export.state.flow import storage_of, tensors_in
-from tico.passes.core.editing import arguments, writes_in_place
+from tico.passes.core.editing import arguments, stored_tensor, writes_in_place
 from tico.support.memory import REGISTRIES, Memory, Path, is_registered, put, value_at
 
 _RENEWED_BY_TORCH = {"_flat_weights", "_flat_weight_refs"}
@@ -84,7 +84,8 @@ class Carrier:
         before, buffers = entered
         for (state, _home), buffer in zip(self._states, buffers):
             if state.is_reassigned:
-                buffer.copy_(_checked(state, buffer, value_at(self._module, state.paths[0])))
+                # torch mixes up its outputs if two buffers get one tensor, hence the clone.
+                buffer.copy_(_checked(state, buffer, value_at(self._module, state.paths[0])).clone())
         changes = Memory(self._module).changes_since(before)
         self.saw_changes |= any(_RENEWED_BY_TORCH.isdisjoint(path) for path in changes)
         before.restore()
@@ -114,3 +115,20 @@ def writes_to_constants(program: ExportedProgram) -> bool:
     graphs = [part.graph for part in program.graph_module.modules() if isinstance(part, fx.GraphModule)]
     written = (fake for graph in graphs for node in graph.nodes if writes_in_place(node) for fake in _written(node))
     return bool(constants) and not set(map(storage_of, tensors_in(constants))).isdisjoint(map(storage_of, written))
+
+
+def drop_second_names(program: ExportedProgram) -> None:
+    """A module that is used twice has each buffer as two inputs, and reads one. torch cannot write to such a pair."""
+    specs = program.graph_signature.input_specs
+    inputs = zip(program.graph.find_nodes(op="placeholder"), specs)
+    buffers = [
+        (node, spec, id(stored_tensor(program, spec.target))) for node, spec in inputs if spec.kind is InputKind.BUFFER
+    ]
+    read = {tensor for node, _, tensor in buffers if node.users}
+    unread = [(node, spec) for node, spec, tensor in buffers if not node.users and tensor in read]
+    for node, spec in unread:
+        program.graph.erase_node(node)
+        specs.remove(spec)
+        (program.state_dict if spec.persistent else program.constants).pop(spec.target)
+    if unread:
+        program.graph_module.recompile()

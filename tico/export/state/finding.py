@@ -10,6 +10,7 @@ the module is refused if one of three things shows that this is wrong:
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
@@ -29,10 +30,12 @@ from tico.support.user_code import cause_of, user_line
 
 Call = tuple[Callable[..., Any], Examples]
 
-_ATTEMPTS = ((3, True), (3, False), (2, False))
+_ROUNDS, _MOST_MORE_ROUNDS = 3, 8
+_ATTEMPTS = ((_ROUNDS, True), (_ROUNDS, False), (2, False))
 """Rounds of calls, and whether on other values. The module may refuse those, or have no room for a third call."""
 _INPUT, _RESULT = ("input", None), ("result", None)
 _MOST_NAMED = 3
+_ONCE = "If the first call only sets the model up, call it once before the export."
 FIX = (
     "A file carries only tensors of a fixed shape and dtype from call to call. Set it to such a tensor before the "
     "export, as with torch.zeros(), or pass it in as an argument and return its new value."
@@ -185,7 +188,7 @@ class _Observation:
         return any(is_read(lines, self.changed[path][-1]) for lines in self.lines[1:])
 
     def line(self, variable: Path) -> str:
-        return line_of({line: None for lines in self.lines for line in lines}, variable[-1])
+        return line_of({line: None for lines in reversed(self.lines) for line in lines}, variable[-1])
 
     def name(self, variable: Path) -> str:
         if any(isinstance(self.start.places.get(variable[:end]), FunctionType | type) for end in range(len(variable))):
@@ -193,15 +196,16 @@ class _Observation:
         return ".".join(["self", *(str(key) for key in variable if key not in REGISTRIES)])
 
     def refusal(self, paths: Sequence[Path]) -> ExportError:
-        causes = []
-        for variable in list(dict.fromkeys(self.changed[path] for path in paths))[:_MOST_NAMED]:
+        causes, variables = [], list(dict.fromkeys(self.changed[path] for path in paths))
+        for variable in variables[:_MOST_NAMED]:
             old, new = self.start.places.get(variable), self.retyped.get(variable)
             is_told = variable in self.retyped and variable in self.start.places and variable in self.now.places
             how = f" from {_in_words(old)} to {_in_words(new)}" if is_told else ""
             causes.append(
                 f"forward() changes {self.name(variable)}{how}, and a later call reads it.{self.line(variable)}"
             )
-        return ExportError("\n".join([*causes, FIX]))
+        is_settled = all(self.changed[path] not in variables for path in self.unsettled)
+        return ExportError("\n".join([*causes, *[_ONCE] * is_settled, FIX]))
 
     def is_repeated_by_a_file(self, calls: Sequence[Call], states: Sequence[State]) -> bool:
         """Whether the calls give the same results if each finds nothing but copies of the state."""
@@ -238,6 +242,11 @@ def _find(module: nn.Module, start: Memory, calls: Sequence[Call], count: int, v
         if number == len(calls) and not seen.changed:
             return []
         seen.observe(call, is_last_round=number >= (count - 1) * len(calls))
+    if count == _ROUNDS and seen.written and seen.reassigned:
+        # A tensor under two names may be handed on through each place before a write to it shows.
+        start.restore()
+        with suppress(_Fails):
+            return _find(module, start, calls, count + min(len(seen.reassigned), _MOST_MORE_ROUNDS), vary)
     states = seen.states()
     stateful = {path for state in states for path in state.paths}
     others = [path for path in seen.changed if path not in stateful]
