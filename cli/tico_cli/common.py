@@ -38,6 +38,9 @@ arch_option = click.option("--arch", type=click.Choice(ARCHITECTURES), help=f"Th
 fallback_option = click.option(
     "--fallback/--no-fallback", default=True, help="Let operators that ttnn cannot run go to the host, or refuse."
 )
+optimize_option = click.option(
+    "--optimize/--no-optimize", default=True, help="Keep activations in L1 and tune each call, or run the plain plan."
+)
 trace_option = click.option("--trace", is_flag=True, help="Capture the ttnn calls once, and replay them.")
 timeout_option = click.option(
     "--timeout", type=float, metavar="SECONDS", help="End a stuck run, or the wait for a card, with an error."

@@ -3,7 +3,8 @@
 from tico.devices.ttnn.emulator import Emulator
 from tico.devices.ttnn.execution.executor import Executor
 from tico.devices.ttnn.execution.store import Store
-from tico.program.steps import Program, Release, Weight
+from tico.program.specs import DRAM, L1
+from tico.program.steps import HostTensor, Program, Release, Upload, Weight
 
 
 def _with_their_makers(program, wanted):
@@ -33,6 +34,16 @@ def excerpt(program, inputs, wanted, arch):
         store.watcher = note_operands
         Executor(program, store)(inputs)
     # Only L1 is short of room, and a tensor in DRAM may be a view of one that the excerpt reads again.
-    in_l1 = {tensor for tensor in made if not tensor.memory.is_interleaved}
-    steps = [step for step in program.steps if step in needed or (isinstance(step, Release) and step.tensor in in_l1)]
+    uploaded = {x: given.pop(x) for x in list(given) if x.memory is L1}
+    steps = []
+    for step in program.steps:
+        steps += [Upload(_constant(uploaded[x]), x) for x in step.results if x in uploaded]
+        if step in needed or (
+            isinstance(step, Release) and step.tensor in {*made, *uploaded} and step.tensor.memory is not DRAM
+        ):
+            steps.append(step)
     return Program(steps=steps, weights=[Weight(x, place, data.clone) for place, (x, data) in enumerate(given.items())])
+
+
+def _constant(data):
+    return HostTensor(tuple(data.shape), str(data.dtype).removeprefix("torch."), constant=data.clone)

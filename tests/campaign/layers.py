@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests.lowering import kernel_cases
+from tests.lowering.place.blocks import Bottleneck, Stack
 from tests.support import Function
 
 FAMILIES = {}
@@ -101,6 +102,34 @@ def decoding(pick):
         pick.choice([32, 64, 64, 128]), heads, key_heads, pick.choice([32, 256, 384])
     )
     return module, [x.clone() for x in inputs]
+
+
+def _encoder(kind, batch, length):
+    options = {"norm_first": kind != "bert", "causal": kind == "llama", "gated": kind == "llama"}
+    keep = [torch.arange(length) < torch.randint(1, length + 1, (batch, 1))] * (kind == "bert")
+    return Stack(1, 2, 64, 352, **options), [randn(batch, length, 128), *keep]
+
+
+@family(2, ("bf16",))
+def bert_layer(pick):
+    """These have products large enough to be placed, and lengths that their chunks of attention may not divide."""
+    return _encoder("bert", *pick.choice([(3, 70), (2, 160), (1, 384), (8, 33)]))
+
+
+@family(2, ("bf16",))
+def vit_layer(pick):
+    return _encoder("vit", *pick.choice([(1, 197), (2, 257), (12, 130), (1, 577)]))
+
+
+@family(2, ("bf16",))
+def llama_layer(pick):
+    return _encoder("llama", *pick.choice([(1, 300), (2, 100), (12, 160)]))
+
+
+@family(2, ("bf16",))
+def residual_block(pick):
+    channels, side = pick.choice([(128, 14), (256, 12)])
+    return Bottleneck(channels, channels // 2, pick.choice([1, 2])), [randn(2, channels, side, side)]
 
 
 @family(9, ANY)

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from tico.ir import Data, Graph
 from tico.lowering import rules  # noqa: F401 (importing them fills the table)
 from tico.lowering.fusion import fuse
+from tico.lowering.place import place
 from tico.lowering.plan.guard import guard_of
 from tico.lowering.plan.hidden_rows import hidden_rows_of
 from tico.lowering.plan.memory import plan_memory
@@ -39,6 +40,8 @@ def lower(
     program.guard.hidden_rows = hidden_rows
     move_transfers_to_the_ends(program)
     drop_unused(program)
+    if settings.optimize:
+        place(program, settings.target)
     plan_memory(program)
     verify_program(program)
     return program

@@ -41,7 +41,7 @@ def format_step(step: Step, name: Namer) -> str:
             return format_call(step, name)
         case Upload():
             bounds = f", bounds={step.bounds}" if step.bounds else ""
-            return f"upload({name(step.host)}{' != 0' * step.as_mask}{bounds})"
+            return f"upload({step.expression(name(step.host))}{bounds})"
         case Download():
             return f"download({name(step.tensor)})"
         case HostStep():

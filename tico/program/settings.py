@@ -19,6 +19,8 @@ class Settings:
     parallel: str = "data"
     float32_state: frozenset[str] | None = None
     """The states that are float32 at any precision, where Programs share them. None leaves it to the one Graph."""
+    optimize: bool = True
+    """False gives the plain plan, without placement."""
 
     @property
     def chips(self) -> int:

@@ -96,7 +96,7 @@ def tensors_in(argument: Any) -> tuple[DeviceTensor, ...]:
 class Call:
     """`results = function(*args, **kwargs)`, where `function` is a name such as "ttnn.add".
 
-    Arguments are device tensors, numbers, strings, None, the constants and Symbols of
+    Arguments are device tensors, numbers, strings, None, the constants and `TtnnObject`s of
     `tico.program.specs`, and lists or tuples of those. A call that writes into an operand still
     has a result of its own, which shares that operand's buffer: see `calls.shared_operand`.
     """
@@ -129,6 +129,13 @@ class Upload:
     source: Any = None
     as_mask: bool = False
     """Whatever is not 0 becomes 1."""
+    permutes: tuple[tuple[tuple[int, ...], tuple[int, ...]], ...] = ()
+    """Shapes that the host tensor is first given in turn, each with a new order for its dimensions."""
+
+    def expression(self, host: str) -> str:
+        """Python for what is uploaded, given the host tensor's name."""
+        moves = "".join(f".reshape({shape}).permute({order})" for shape, order in self.permutes)
+        return f"{host}{moves}{' != 0' * self.as_mask}"
 
     @property
     def operands(self) -> tuple[HostTensor, ...]:
@@ -267,6 +274,8 @@ class Program:
     weights: list[Weight] = field(default_factory=list)
     states: list[State] = field(default_factory=list)
     guard: Guard = field(default_factory=Guard)
+    is_placed: bool = False
+    """Whether placement has changed it from the plain plan."""
 
     @property
     def calls(self) -> list[Call]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from tico.program.precision import DEFAULT, Precision
 from tico.runtime.circle_model import CircleModel, open_model
 from tico.runtime.loaded import LoadedModel
@@ -21,6 +23,7 @@ def load(
     *,
     parallel: str = "data",
     device_id: int | None = None,
+    optimize: bool = True,
 ) -> Session:
     """Open a model on a device. Use the session in a `with` block, or close it.
 
@@ -38,7 +41,8 @@ def load(
         timeout: Seconds after which a stuck run, or the opening of a card, ends with an error.
         parallel: What a mesh splits over its chips: the batch (`data`) or the weights (`tensor`).
         device_id: The card that `ttnn` takes, counted from 0. It leaves the others to other processes.
+        optimize: With False, the ttnn devices run the plain plan: activations in DRAM, and ttnn's own blocks.
     """
-    options = {"fallback": fallback, "arch": arch, "mesh": mesh, "trace": trace, "timeout": timeout}
-    model = open_model(path_or_model)
-    return Session(LoadedModel(model, device, precision=precision, parallel=parallel, device_id=device_id, **options))
+    options: dict[str, Any] = {"fallback": fallback, "arch": arch, "mesh": mesh, "trace": trace, "timeout": timeout}
+    options |= {"parallel": parallel, "device_id": device_id, "optimize": optimize}
+    return Session(LoadedModel(open_model(path_or_model), device, precision=precision, **options))

@@ -118,7 +118,7 @@ class Script:
     def _action(self, step: Step) -> tuple[str, tuple[Any, ...], dict[str, Any]]:
         if isinstance(step, Upload):
             spec, bounds = step.result.spec, _bounds(step)
-            given = TtnnObject(f"{self._name(step.host)}{' != 0' * step.as_mask}"), spec.shape, *form_of(spec)
+            given = TtnnObject(step.expression(self._name(step.host).path)), spec.shape, *form_of(spec)
             return "self.upload", given, {"bounds": bounds} if bounds else {}
         if isinstance(step, Download):
             return "self.download", (self._name(step.tensor), step.result.shape, _torch_dtype(step.result)), {}

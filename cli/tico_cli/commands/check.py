@@ -13,6 +13,7 @@ from tico_cli.common import (
     guarded,
     html_option,
     mesh_options,
+    optimize_option,
     precision_option,
     timeout_option,
 )
@@ -25,6 +26,7 @@ from tico_cli.common import (
 @html_option
 @precision_option
 @arch_option
+@optimize_option
 @mesh_options
 @fallback_option
 @timeout_option

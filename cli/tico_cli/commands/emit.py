@@ -2,7 +2,7 @@ from typing import Any
 
 import click
 
-from tico_cli.common import CHECK_FAILED, arch_option, fail, guarded, precision_option
+from tico_cli.common import CHECK_FAILED, arch_option, fail, guarded, optimize_option, precision_option
 
 
 @click.command()
@@ -15,6 +15,7 @@ from tico_cli.common import CHECK_FAILED, arch_option, fail, guarded, precision_
 @click.option("--force", is_flag=True, help="Overwrite an earlier script.")
 @precision_option
 @arch_option
+@optimize_option
 @guarded
 def emit(file: str, **options: Any) -> None:
     """Write FILE as a Python script that needs only ttnn, torch and its weights file."""

@@ -8,6 +8,7 @@ from tico_cli.common import (
     device_id_option,
     fallback_option,
     guarded,
+    optimize_option,
     precision_option,
     timeout_option,
 )
@@ -25,6 +26,7 @@ from tico_cli.common import (
 @click.option("--device", type=click.Choice(COMPUTING_DEVICES), default="auto", show_default=True)
 @precision_option
 @arch_option
+@optimize_option
 @device_id_option
 @fallback_option
 @timeout_option
@@ -33,7 +35,7 @@ def generate(file: str, prompt: str, **options: Any) -> None:
     """Continue PROMPT with a FILE that was exported with --task generate."""
     import tico
 
-    of_load = ("device", "precision", "arch", "device_id", "fallback", "timeout")
+    of_load = ("device", "precision", "arch", "optimize", "device_id", "fallback", "timeout")
     placement = {name: options.pop(name) for name in of_load}
     with tico.load(file, **placement) as session:
         generation = tico.generate(session, prompt, **options)

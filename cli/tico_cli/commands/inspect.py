@@ -2,7 +2,7 @@ from typing import Any
 
 import click
 
-from tico_cli.common import arch_option, guarded, mesh_options, precision_option
+from tico_cli.common import arch_option, guarded, mesh_options, optimize_option, precision_option
 
 
 @click.command()
@@ -11,9 +11,10 @@ from tico_cli.common import arch_option, guarded, mesh_options, precision_option
 @click.option("--program", is_flag=True, help="Also list the ttnn calls.")
 @precision_option
 @arch_option
+@optimize_option
 @mesh_options
 @guarded
-def inspect(file: str, graph: bool, program: bool, precision: str, arch: str | None, **mesh: Any) -> None:
+def inspect(file: str, graph: bool, program: bool, **options: Any) -> None:
     """Print the signature, operators and sizes of FILE."""
     from tico.jobs.describe import describe_file
 
@@ -21,4 +22,4 @@ def inspect(file: str, graph: bool, program: bool, precision: str, arch: str | N
     if program:
         from tico.jobs.run import program_text
 
-        click.echo(program_text(file, precision=precision, arch=arch, **mesh))
+        click.echo(program_text(file, **options))

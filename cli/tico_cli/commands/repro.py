@@ -3,7 +3,7 @@ from typing import Any
 import click
 
 from tico.devices.registry import DEVICES
-from tico_cli.common import arch_option, device_id_option, guarded, precision_option
+from tico_cli.common import arch_option, device_id_option, guarded, optimize_option, precision_option
 
 
 @click.command()
@@ -22,6 +22,7 @@ from tico_cli.common import arch_option, device_id_option, guarded, precision_op
 @click.option("--timeout", type=float, metavar="SECONDS", help="Take a call that lasts longer for a hang.")
 @precision_option
 @arch_option
+@optimize_option
 @device_id_option
 @guarded
 def repro(file: str, **options: Any) -> None:

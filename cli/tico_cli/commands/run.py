@@ -9,6 +9,7 @@ from tico_cli.common import (
     fallback_option,
     guarded,
     mesh_options,
+    optimize_option,
     precision_option,
     timeout_option,
     trace_option,
@@ -36,6 +37,7 @@ from tico_cli.common import (
 @trace_option
 @precision_option
 @arch_option
+@optimize_option
 @device_id_option
 @mesh_options
 @fallback_option

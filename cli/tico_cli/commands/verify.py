@@ -14,6 +14,7 @@ from tico_cli.common import (
     guarded,
     html_option,
     mesh_options,
+    optimize_option,
     precision_option,
     subject_options,
     timeout_option,
@@ -29,6 +30,7 @@ from tico_cli.common import (
 @click.option("--device", type=click.Choice(COMPUTING_DEVICES), default="cpu", show_default=True)
 @precision_option
 @arch_option
+@optimize_option
 @mesh_options
 @trace_option
 @device_id_option

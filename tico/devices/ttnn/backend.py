@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 
 from tico import lowering
 from tico.devices.backend import Backend, Options
+from tico.devices.ttnn.chips import ttnn_versions
 from tico.devices.ttnn.device import Device, warn
 from tico.devices.ttnn.execution.failures import CallRefused
 from tico.devices.ttnn.execution.mesh_runner import MeshRunner
 from tico.devices.ttnn.execution.runner import NEEDS_RESET, ProgramRunner
 from tico.devices.ttnn.execution.store import Store, Watcher
 from tico.errors import DeviceError, TicoError
-from tico.ir import Graph, Model
+from tico.ir import Data, Graph, Model
 from tico.ir.digits import float32_state
 from tico.lowering.mesh import MeshProgram, lower_for_mesh
 from tico.lowering.select.refusals import Refusals
@@ -25,10 +25,38 @@ from tico.program.figures import host_lines, listed
 from tico.program.steps import Program
 
 
+class _Plans:
+    """The Programs for one Graph. Each after the first does without something that ttnn refused."""
+
+    def __init__(
+        self, graph: Graph, options: Options, state: Mapping[str, Data], announce: Callable[[Program], None]
+    ) -> None:
+        self._graph, self._options, self._state, self._announce = graph, options, state, announce
+        self._refusals = Refusals()
+        self._is_placed = False
+
+    def lowered(self) -> MeshProgram:
+        arguments = self._graph.copy(), self._options, self._state, self._refusals
+        lowered = lower_for_mesh(*arguments) if self._options.chips > 1 else MeshProgram(lowering.lower(*arguments))
+        self._is_placed = lowered.program.is_placed
+        self._announce(lowered.program)
+        return lowered
+
+    def after(self, error: CallRefused) -> Program | None:
+        if self._is_placed:
+            self._options = replace(self._options, optimize=False)
+            warn(f"ttnn refused the optimized plan, so the model runs with the plain one, which is slower. {error}")
+        elif not (self._options.fallback and self._refusals.add(error.call, error.reason)):
+            return None
+        return self.lowered().program
+
+
 class ProgramBackend(Backend):
     def __init__(self, model: Model, options: Options) -> None:
         self.device = self.open_device(options)
-        super().__init__(model, replace(options, arch=self.device.arch, float32_state=float32_state(model)))
+        optimize = options.optimize and self.device.ttnn_version not in ttnn_versions.OLD
+        options = replace(options, arch=self.device.arch, float32_state=float32_state(model), optimize=optimize)
+        super().__init__(model, options)
         try:
             self._store = Store(self.device)
         except BaseException:
@@ -43,27 +71,15 @@ class ProgramBackend(Backend):
         raise NotImplementedError
 
     def prepare(self, graph: Graph) -> ProgramRunner:
-        refusals = Refusals()
-        replan = partial(self._lower_without, graph.copy(), refusals) if self.options.fallback else None
-        lowered = self._lower(graph, refusals)
+        plans = _Plans(graph, self.options, self.model.state, self._announce)
+        lowered = plans.lowered()
         with self.device.claimed():
             if self.options.chips > 1:
-                runner: ProgramRunner = MeshRunner(lowered, self._store, self.options, replan)
+                runner: ProgramRunner = MeshRunner(lowered, self._store, self.options, plans.after)
             else:
-                runner = ProgramRunner(lowered.program, self._store, self.options, replan)
+                runner = ProgramRunner(lowered.program, self._store, self.options, plans.after)
         self._runners.add(runner)
         return runner
-
-    def _lower(self, graph: Graph, refusals: Refusals) -> MeshProgram:
-        if self.options.chips > 1:
-            lowered = lower_for_mesh(graph, self.options, self.model.state, refusals)
-        else:
-            lowered = MeshProgram(lowering.lower(graph, self.options, self.model.state, refusals))
-        self._announce(lowered.program)
-        return lowered
-
-    def _lower_without(self, graph: Graph, refusals: Refusals, error: CallRefused) -> Program | None:
-        return self._lower(graph.copy(), refusals).program if refusals.add(error.call, error.reason) else None
 
     @contextmanager
     def watching_calls(self, watcher: Watcher) -> Iterator[None]:

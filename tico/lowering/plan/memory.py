@@ -41,3 +41,4 @@ def _choose_destination(call: Call, free: list[DeviceTensor]) -> None:
         destination = next((x for x in free if x.spec == call.results[0].spec), None)
         if destination is not None:
             call.kwargs[function.out] = destination
+            call.kwargs.pop("memory_config", None)

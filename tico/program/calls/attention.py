@@ -6,15 +6,18 @@ from typing import Any
 
 from tico.program.calls.table import (
     FLOAT32_DESTINATION_TILES,
+    FLOAT32_TILE_BYTES,
     KernelPath,
     declares,
+    few_tiles,
     refuse_unless,
     require_dtype,
     require_interleaved,
     require_tiles,
+    tile_bytes,
     tiles_of,
 )
-from tico.program.specs import BFLOAT4_B, BFLOAT8_B, BFLOAT16, FLOATS, TILE_SIZE, Spec, TtnnObject
+from tico.program.specs import BFLOAT4_B, BFLOAT8_B, BFLOAT16, FLOATS, TILE_SIZE, Spec, TtnnObject, round_up
 
 HIDDEN = -(2.0**100)
 """What a mask holds for a key that gets no weight. It stays finite when ttnn divides it by the scale."""
@@ -43,11 +46,23 @@ def _attention_path(
     q: Spec, k: Spec, v: Spec, *, program_config: TtnnObject | None = None, **options: Any
 ) -> KernelPath:
     chunk = program_config.option("k_chunk_size") if program_config else TILE_SIZE
+    queries = program_config.option("q_chunk_size") if program_config else TILE_SIZE
     return {
+        "padded chunk of queries": round_up(q.shape[2]) % queries,
+        "padded chunk of keys": round_up(k.shape[2]) % chunk,
         "padded keys": k.shape[2] % TILE_SIZE,
         "several chunks": k.shape[2] > chunk,
         **head_path(q),
     }
+
+
+def _attention_buffers(q: Spec, k: Spec, v: Spec, *, program_config: TtnnObject | None = None, **options: Any) -> int:
+    """Two chunks each of Q, K, V and the mask; the scores, the running results, and the statistics of each row."""
+    names = "q_chunk_size", "k_chunk_size"
+    queries, keys = (tiles_of(program_config.option(name)) if program_config else 1 for name in names)
+    size = tiles_of(q.shape[3])
+    chunks = (2 * queries + 4 * keys) * size * tile_bytes(q) + 2 * queries * keys * 2048
+    return chunks + (queries * (keys + 2 * size + 8) + 8) * FLOAT32_TILE_BYTES
 
 
 @declares(
@@ -57,6 +72,8 @@ def _attention_path(
     multiply_adds=attention_multiply_adds,
     path=_attention_path,
     priced_as="attention",
+    buffer_bytes=_attention_buffers,
+    from_dram=("attn_mask", "attention_sink"),
 )
 def scaled_dot_product_attention(
     q: Spec,
@@ -89,7 +106,7 @@ def scaled_dot_product_attention(
     return q.like()
 
 
-@declares("ttnn.transformer.split_query_key_value_and_split_heads", priced_as="move")
+@declares("ttnn.transformer.split_query_key_value_and_split_heads", priced_as="move", buffer_bytes=few_tiles)
 def split_query_key_value_and_split_heads(
     x: Spec, *, num_heads: int, num_kv_heads: int | None = None, transpose_key: bool = True
 ) -> tuple[Spec, ...]:
@@ -106,7 +123,11 @@ def split_query_key_value_and_split_heads(
     return q, v.like(shape=(batch, kv_heads, size, sequence)) if transpose_key else v, v
 
 
-@declares("ttnn.transformer.concatenate_heads", priced_as="move")
+def _row_of_heads(x: Spec) -> int:
+    return 2 * x.shape[1] * tiles_of(x.shape[3]) * tile_bytes(x)
+
+
+@declares("ttnn.transformer.concatenate_heads", priced_as="move", buffer_bytes=_row_of_heads)
 def concatenate_heads(x: Spec) -> Spec:
     require_tiles(x)
     require_dtype(FLOATS, x)

@@ -12,6 +12,7 @@ from typing import Any
 from tico.program.calls.table import (
     KernelPath,
     declares,
+    few_tiles,
     refuse_unless,
     require_dtype,
     require_tiles,
@@ -44,6 +45,7 @@ ACTIVATIONS = frozenset(["GELU", "GELU_TANH", "HARDSIGMOID", "HARDTANH", "RELU",
 _LONG_FUNCTIONS = "cos divide elu erf exp expm1 log log1p pow remainder rsqrt sigmoid silu sin softplus sqrt tanh"
 """The vector unit takes about ten times as long over these as over plain arithmetic."""
 
+_ELEMENTWISE: dict[str, Any] = {"elementwise": True, "out": "output_tensor", "buffer_bytes": few_tiles}
 _PLAIN_BINARY = ("pow", "remainder", *BINARY[INTEGERS].split())
 _BROADCAST_RANK = 4  # some versions of ttnn go further, and some are silently wrong there
 
@@ -96,7 +98,7 @@ def _price_of(name: str) -> str:
 
 
 def _declare_unary(name: str, dtypes: Sequence[DataType]) -> None:
-    @declares(f"ttnn.{name}", elementwise=True, path=_elementwise_path, out="output_tensor", priced_as=_price_of(name))
+    @declares(f"ttnn.{name}", path=_elementwise_path, **_ELEMENTWISE, priced_as=_price_of(name))
     def unary(x: Spec, *parameters: float | None, **options: Any) -> Spec:
         require_dtype(dtypes, x)
         refuse_unless(name != "softplus" or x.dtype is FLOAT32, "gives 0 below -5 in any format but float32")
@@ -107,7 +109,7 @@ def _declare_unary(name: str, dtypes: Sequence[DataType]) -> None:
 def _declare_binary(name: str, dtypes: Sequence[DataType]) -> None:
     path = _power_path if name == "pow" else _elementwise_path
 
-    @declares(f"ttnn.{name}", elementwise=True, path=path, out="output_tensor", priced_as=_price_of(name))
+    @declares(f"ttnn.{name}", path=path, **_ELEMENTWISE, priced_as=_price_of(name))
     def binary(
         a: Spec,
         b: Spec | float,
@@ -152,7 +154,7 @@ def atan2(y: Spec, x: Spec) -> Spec:
     return broadcast(y, x)
 
 
-@declares("ttnn.where", elementwise=True, path=_elementwise_path, out="output_tensor", priced_as="arithmetic")
+@declares("ttnn.where", path=_elementwise_path, **_ELEMENTWISE, priced_as="arithmetic")
 def where(condition: Spec, if_true: Spec | float, if_false: Spec | float) -> Spec:
     require_dtype(NUMBERS, condition, if_true, if_false)
     dtypes = {x.dtype for x in (condition, if_true, if_false) if isinstance(x, Spec)}

@@ -7,22 +7,85 @@ from typing import Any
 
 from tico.program.calls.elementwise import require_activation
 from tico.program.calls.table import (
+    FLOAT32_TILE_BYTES,
     KernelPath,
     declares,
+    destination_tiles,
     refuse_unless,
     require_dtype,
     require_tiles,
+    tile_bytes,
     tiles_of,
 )
 from tico.program.specs import DRAM, FLOATS, DataType, Memory, Spec, TtnnObject
 
+RECTANGLE_CONFIG = "ttnn.MatmulMultiCoreReuseMultiCastProgramConfig"
+"""Each row of cores shares its rows of the first operand, and each column its columns of the second."""
+LINE_CONFIG = "ttnn.MatmulMultiCoreReuseMultiCast1DProgramConfig"
+"""All cores share one operand, the first with `mcast_in0`, and each reads its own part of the other."""
+_BLOCKS = ("per_core_M", "per_core_N", "out_block_h", "out_block_w", "out_subblock_h", "out_subblock_w", "in0_block_w")
 NARROW = 8
 """ttnn spreads a product over a line of cores once one side of its result is this many times the other."""
+
+
+def blocks_of(config: TtnnObject) -> list[int]:
+    """In tiles, the height and width of a core's share, of a block of it and of a subblock; and last the depth."""
+    return [config.option(name) for name in _BLOCKS]
+
+
+def fused_activation(
+    *, activation: TtnnObject | None = None, program_config: TtnnObject | None = None, **options: Any
+) -> TtnnObject | None:
+    return program_config.option("fused_activation") if program_config else activation
+
+
+def block_bytes(a: Spec, b: Spec, result: Spec, height: int, width: int, depth: int) -> int:
+    """Two blocks of each operand, one of the result with its float32 partial sums, and the bias."""
+    operands = 2 * depth * (height * tile_bytes(a) + width * tile_bytes(b))
+    return operands + height * width * (tile_bytes(result) + FLOAT32_TILE_BYTES) + (width + 2) * FLOAT32_TILE_BYTES
+
+
+def _product_buffers(
+    a: Spec, b: Spec, *, dtype: DataType | None = None, program_config: TtnnObject | None = None, **options: Any
+) -> int | None:
+    if program_config is None:
+        return None
+    _, _, height, width, _, _, depth = blocks_of(program_config)
+    return block_bytes(a, b, a.like(dtype=dtype or a.dtype), height, width, depth)
+
+
+def _folded_sizes(a: Spec, b: Spec) -> tuple[int, int, int]:
+    return math.prod(a.shape[:-2]) * tiles_of(a.shape[-2]), tiles_of(a.shape[-1]), tiles_of(b.shape[-1])
+
+
+def _require_blocks(a: Spec, b: Spec, config: TtnnObject, compute: TtnnObject | None) -> None:
+    (rows, inner, columns), (across, down) = _folded_sizes(a, b), config.option("compute_with_storage_grid_size")
+    height, width, block_h, block_w, sub_h, sub_w, depth = blocks_of(config)
+    refuse_unless(math.prod(b.shape[:-2]) == 1, "folds the batch only for a second operand that is a single matrix")
+    nested = (height, block_h), (width, block_w), (block_h, sub_h), (block_w, sub_w), (inner, depth)
+    refuse_unless(all(whole % part == 0 for whole, part in nested), "needs blocks that divide each other")
+    refuse_unless(sub_h * sub_w <= destination_tiles(compute), "needs a subblock that its register holds")
+    if config.path == LINE_CONFIG:
+        down, across = (1, down * across) if config.option("mcast_in0") else (down * across, 1)
+    refuse_unless(height * down >= rows and width * across >= columns, "needs more cores than the grid has")
+
+
+def _blocked_path(a: Spec, b: Spec, config: TtnnObject) -> KernelPath:
+    (rows, inner, columns), (height, width, block_h, block_w, _, _, depth) = _folded_sizes(a, b), blocks_of(config)
+    return {
+        "wide": config.option("mcast_in0") is True,
+        "tall": config.option("mcast_in0") is False,
+        "uneven shares": rows % height or columns % width,
+        "several blocks": (height, width) != (block_h, block_w),
+        "partial sums": inner > depth,
+    }
 
 
 def _product_path(
     a: Spec, b: Spec, *, transpose_a: bool = False, transpose_b: bool = False, **options: Any
 ) -> KernelPath:
+    if config := options.get("program_config"):
+        return _blocked_path(a, b, config)
     rows, inner = reversed(a.shape[-2:]) if transpose_a else a.shape[-2:]
     height, width = math.prod(a.shape[:-2]) * tiles_of(rows), tiles_of(b.shape[-2 if transpose_b else -1])
     is_batched = math.prod(b.shape[:-2]) > 1
@@ -44,6 +107,7 @@ _PRODUCT = {
     "multiply_adds": _inner_size,
     "path": _product_path,
     "priced_as": "product",
+    "buffer_bytes": _product_buffers,
 }
 
 
@@ -63,13 +127,16 @@ def matmul(
     """`activation` is a `specs.unary`, and costs a launch of its own without `core_grid`."""
     require_tiles(a, b)
     require_dtype(FLOATS, a, b)
-    require_activation(activation)
+    require_activation(fused_activation(activation=activation, program_config=program_config))
     refuse_unless(2 <= b.rank <= a.rank, "needs matrices, the second of no higher rank than the first")
     rows, inner = reversed(a.shape[-2:]) if transpose_a else a.shape[-2:]
     depth, columns = reversed(b.shape[-2:]) if transpose_b else b.shape[-2:]
     refuse_unless(inner == depth, f"cannot multiply {list(a.shape)} by {list(b.shape)}")
     batches_fit = math.prod(b.shape[:-2]) == 1 or a.shape[:-2] == b.shape[:-2]
     refuse_unless(batches_fit, "broadcasts only a second operand that is a single matrix")
+    if program_config is not None:
+        refuse_unless(not (activation or core_grid), "takes its grid and its activation from a program config")
+        _require_blocks(a, b, program_config, compute_kernel_config)
     memory = DRAM if a.memory.is_interleaved else Memory.PICKED
     return a.like(shape=(*a.shape[:-2], rows, columns), dtype=dtype or a.dtype, memory=memory)
 

@@ -109,13 +109,24 @@ def reshape_fits(x: Spec, shape: Sequence[int]) -> bool:
     return (2 * old + new) * (1 if max(old, new) % min(old, new) else 2) <= _ROWS_IN_L1_BYTES
 
 
+def _reshape_buffers(x: Spec, shape: Sequence[int]) -> int | None:
+    return 0 if _keeps_pages(x, shape) else None
+
+
 def _reshape_path(x: Spec, shape: Sequence[int]) -> KernelPath:
     if _keeps_pages(x, shape):
         return None
     return {"unaligned rows": x.layout is ROW_MAJOR and any(size % 8 for size in (*x.shape[-1:], *shape[-1:]))}
 
 
-@declares("ttnn.reshape", view=_keeps_pages, exact=True, path=_reshape_path, priced_as="reorder")
+@declares(
+    "ttnn.reshape",
+    view=_keeps_pages,
+    exact=True,
+    path=_reshape_path,
+    buffer_bytes=_reshape_buffers,
+    priced_as="reorder",
+)
 def reshape(x: Spec, shape: Sequence[int]) -> Spec:
     same_count = math.prod(shape) == math.prod(x.shape) and min(shape, default=0) >= 0
     refuse_unless(same_count, f"cannot turn {list(x.shape)} into {list(shape)}")

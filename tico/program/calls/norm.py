@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from tico.program.calls.table import (
+    FLOAT32_TILE_BYTES,
     KernelPath,
     axes_path,
     axis_of,
@@ -32,8 +33,25 @@ def _norm_path(x: Spec, **options: Any) -> KernelPath:
     return {"padded row": x.shape[-1] % TILE_SIZE, "long row": 64 < tiles <= 256, "row beyond L1": tiles > 256}
 
 
-@declares("ttnn.layer_norm", compute_config="compute_kernel_config", path=_norm_path, priced_as="norm")
-@declares("ttnn.rms_norm", compute_config="compute_kernel_config", path=_norm_path, priced_as="norm")
+def _norm_buffers(x: Spec, **options: Any) -> int:
+    """It holds a whole row of the input, the weight and the bias, and three more in float32."""
+    return (tiles_of(x.shape[-1]) + 8) * (3 * 2048 + 3 * FLOAT32_TILE_BYTES)
+
+
+@declares(
+    "ttnn.layer_norm",
+    compute_config="compute_kernel_config",
+    path=_norm_path,
+    priced_as="norm",
+    buffer_bytes=_norm_buffers,
+)
+@declares(
+    "ttnn.rms_norm",
+    compute_config="compute_kernel_config",
+    path=_norm_path,
+    priced_as="norm",
+    buffer_bytes=_norm_buffers,
+)
 def norm(
     x: Spec,
     *,

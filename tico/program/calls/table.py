@@ -17,6 +17,7 @@ KernelPath = dict[str, Any] | None
 
 
 FLOAT32_DESTINATION_TILES = 4
+FLOAT32_TILE_BYTES = 4096
 
 
 class Refused(Exception):
@@ -52,6 +53,8 @@ class Function:
     changes_layout: bool = False
     collective: bool = False
     priced_as: str = "other"
+    buffer_bytes: Callable[..., int | None] = lambda *args, **kwargs: None
+    from_dram: tuple[str, ...] = ()
     path: Callable[..., KernelPath] = lambda *args, **kwargs: {}
 
     def own_arguments(self, kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -118,6 +121,9 @@ def declares(name: str, **traits: Any) -> Callable[[InferT], InferT]:
         collective: the chips of a mesh exchange data in it.
         priced_as: the entry of `cost.launches.PRICES` that counts its work. The default for an exact
             call is "move".
+        buffer_bytes: given the same arguments, at least what its circular buffers take of a core's L1.
+            With None, no tensor is placed in L1 while it runs.
+        from_dram: keywords of operands that may not lie in L1.
         path: given the same arguments, the `KernelPath`, by which the ledger sorts calls into kinds.
     """
 
@@ -191,6 +197,15 @@ def resized(shape: Sequence[int], axis: int, size: int) -> tuple[int, ...]:
 
 def tiles_of(size: int) -> int:
     return round_up(size) // TILE_SIZE
+
+
+def tile_bytes(x: Spec) -> int:
+    return replace(x, shape=(TILE_SIZE, TILE_SIZE)).nbytes
+
+
+def few_tiles(*operands: Any, **options: Any) -> int:
+    """The buffers of a kernel that holds a few tiles of each operand, whatever their size."""
+    return 64 << 10
 
 
 def axes_path(x: Spec, dims: Sequence[int]) -> dict[str, bool]:

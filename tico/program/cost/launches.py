@@ -10,10 +10,10 @@ from typing import Any
 
 from tico.program.buffers import is_view
 from tico.program.calls import FUNCTIONS
-from tico.program.calls.matmul import NARROW
+from tico.program.calls.matmul import NARROW, blocks_of, fused_activation
 from tico.program.calls.table import specs_of, tiles_of
 from tico.program.cost.products import Blocking, Product, attention_work, convolution_work, product_work
-from tico.program.cost.rates import PASSES, Work
+from tico.program.cost.rates import PASSES, Work, cycles_of
 from tico.program.cost.streams import broadcasts, pages_in, streamed
 from tico.program.sharding import BLOCK
 from tico.program.specs import DRAM, ROW_MAJOR, TILE, TILE_SIZE, Memory, Spec, TtnnObject
@@ -26,6 +26,10 @@ _ACTIVATIONS = {"GELU": "gelu", "GELU_TANH": "function", "SIGMOID": "function", 
 
 def launches_of(call: Call, target: Target) -> list[Work]:
     return [] if is_view(call) else PRICES[FUNCTIONS[call.function].priced_as](call, target)
+
+
+def cycles_of_call(call: Call, target: Target) -> float:
+    return sum(map(cycles_of, launches_of(call, target)))
 
 
 def option(call: Call, name: str) -> Any:
@@ -95,13 +99,20 @@ def _reorder(call: Call, target: Target) -> list[Work]:
     ]
 
 
-def _product(call: Call, target: Target) -> list[Work]:
+def product_of(call: Call) -> Product:
     a, b = specs_of(call.args)
-    result = call.results[0].spec
     if call.kwargs.get("transpose_b"):
         b = replace(b, shape=(*b.shape[:-2], b.shape[-1], b.shape[-2]))
-    product = Product(a, b, result, passes_of(call), _activation(call.kwargs.get("activation")))
-    return [product_work(product, _chosen_by_ttnn(product, "core_grid" in call.kwargs, target), target)]
+    return Product(a, b, call.results[0].spec, passes_of(call), _activation(fused_activation(**call.kwargs)))
+
+
+def _product(call: Call, target: Target) -> list[Work]:
+    product, config = product_of(call), call.kwargs.get("program_config")
+    if config is None:
+        return [product_work(product, _chosen_by_ttnn(product, "core_grid" in call.kwargs, target), target)]
+    height, width, block_h, block_w, sub_h, sub_w, depth = blocks_of(config)
+    blocking = Blocking(height, width, depth, 1, height // block_h, width // block_w, (sub_h, sub_w))
+    return [product_work(product, blocking, target)]
 
 
 def _chosen_by_ttnn(product: Product, has_grid: bool, target: Target) -> Blocking:

@@ -6,9 +6,9 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
-from tico.program.calls.table import tiles_of
-from tico.program.cost.rates import Work
-from tico.program.cost.streams import dram_cycles, tiles_in
+from tico.program.calls.table import tile_bytes, tiles_of
+from tico.program.cost.rates import RATES, Work
+from tico.program.cost.streams import dram_cycles
 from tico.program.specs import DRAM, L1, TILE_SIZE, Memory, Spec
 from tico.program.target import Target
 
@@ -26,6 +26,10 @@ class Blocking:
     """It does all that so many times, once for each item of a batch that was not folded into the rows."""
     weight_reads: int = 1
     """A core that cannot hold its whole result reads the second operand again for each part of its rows."""
+    input_reads: int = 1
+    """It reads the first operand again for each part of its columns."""
+    subblock: tuple[int, int] = (2, 4)
+    """What the destination register holds at a time."""
     is_multicast: bool = False
     """Whether the second operand is sent down each column of the grid even if only one core there needs it."""
 
@@ -71,25 +75,26 @@ def product_work(product: Product, blocking: Blocking, target: Target) -> Work:
     blocks = math.ceil(inner / blocking.depth)
     work: dict[str, float] = defaultdict(float, {"launch": 1, "product setup": 1})
     work["pass"] = own * inner * product.passes
-    work["unpack"] = own * inner * _tile_bytes(b)  # a tile of `a` stays for a whole row of those of `b`
+    unpacked = max(1, sum(blocking.subblock) / math.prod(blocking.subblock))  # tiles for each pair
+    work["unpack"] = own * inner * tile_bytes(b) * unpacked
     work["pack"] = own * blocks
-    work["block"] = blocking.turns * blocking.weight_reads * blocks
+    work["block"] = blocking.turns * blocking.weight_reads * blocking.input_reads * blocks
     if product.activation:
-        work[product.activation] = own
+        work["activation"] = own * RATES[product.activation].cycles
 
     # One core in each row reads `a` for that row, and one in each column reads `b`.
     down = math.ceil(rows * product.items / (blocking.turns * blocking.height))
     is_b_shared = blocking.is_multicast or (down > 1 and (product.has_one_matrix or blocking.height < rows))
     if a.memory.is_interleaved:
         rate = "multicast" if blocking.width < columns else "read"
-        work[rate] = blocking.turns * blocking.height * inner * _tile_bytes(a)
+        work[rate] = blocking.turns * blocking.input_reads * blocking.height * inner * tile_bytes(a)
     reads = blocking.turns * blocking.weight_reads
     if b.memory.is_interleaved and not product.is_banked:
         matrices = 1 if product.has_one_matrix else math.ceil(blocking.height / rows)
         rate = "multicast weights" if is_b_shared else "read weights"
-        work[rate] = reads * matrices * blocking.width * inner * _tile_bytes(b)
+        work[rate] = reads * matrices * blocking.width * inner * tile_bytes(b)
     b_bytes = b.nbytes * (reads if product.has_one_matrix else blocking.weight_reads)
-    _add_traffic(work, a, a.nbytes, target)
+    _add_traffic(work, a, a.nbytes * blocking.input_reads, target)
     if product.is_banked:
         work["dram banks"] = dram_cycles(b_bytes, target)
     else:
@@ -97,7 +102,7 @@ def product_work(product: Product, blocking: Blocking, target: Target) -> Work:
     if result.memory is DRAM:
         work["dram result"] = dram_cycles(result.nbytes, target)
     elif result.memory is L1:
-        work["l1 result"] = own * _tile_bytes(result)
+        work["l1 result"] = own * tile_bytes(result)
     return work
 
 
@@ -125,14 +130,10 @@ def attention_work(
     work |= {"pass": scores * 2 * tiles_of(size) * passes, "attention score": scores, "attention chunk": own * steps}
     for_a_job = [(q, 2 * q_chunk * tiles_of(size)), (k, 2 * steps * k_chunk * tiles_of(size))]
     for operand, tiles in [*for_a_job, *([(mask, steps * q_chunk * k_chunk)] if mask else [])]:
-        count = tiles * _tile_bytes(operand)
+        count = tiles * tile_bytes(operand)
         work["read"] += own * count
         _add_traffic(work, operand, jobs * count, target)
     return work
-
-
-def _tile_bytes(x: Spec) -> float:
-    return x.nbytes / tiles_in(x)
 
 
 def _add_traffic(work: dict[str, float], x: Spec, count: float, target: Target) -> None:

@@ -13,8 +13,8 @@ from typing import NamedTuple
 Work = Mapping[str, float]
 """The units of each rate that one launch needs. They are its busiest core's, unless all cores share the resource."""
 
-LAUNCH, RESULT = "launch", "writing the result"
-SERIAL = (LAUNCH, RESULT)
+LAUNCH, RESULT, ACTIVATION = "launch", "writing the result", "fused activation"
+SERIAL = (LAUNCH, RESULT, ACTIVATION)
 """Nothing overlaps with these. The other resources work at the same time."""
 OVERLAP = 4
 """Their times are combined by the norm of this order."""
@@ -68,7 +68,7 @@ PUBLISHED = {
     "attention score": Rate(MATRIX, 85, "tile"),
     "attention chunk": Rate(MATRIX, 1300, "block"),
 }
-RATES = FITTED | PUBLISHED
+RATES = FITTED | PUBLISHED | {"activation": Rate(ACTIVATION, 1, "cycle of the vector unit, after the product")}
 PASSES = {"LoFi": 1, "HiFi2": 2, "HiFi3": 3, "HiFi4": 4}
 
 

@@ -3,8 +3,8 @@
     linear(bf16, bfp8, bias=bf16, HiFi3 fp32_acc l1_acc) wide, partial sums
     permute(bf16 rows) width moves
 
-A tensor is in tiles and in DRAM unless it says otherwise. Numbers and sizes count only through the `path`
-trait of the call's declaration.
+A tensor is in tiles and interleaved unless it says otherwise, and "in L1" says that one of them does not lie in DRAM.
+Numbers and sizes count only through the `path` trait of the call's declaration.
 """
 
 from __future__ import annotations
@@ -12,8 +12,9 @@ from __future__ import annotations
 from typing import Any
 
 from tico.program.calls import FUNCTIONS
+from tico.program.calls.matmul import LINE_CONFIG, RECTANGLE_CONFIG
 from tico.program.calls.table import specs_of
-from tico.program.specs import DRAM, TILE, Constant, DataType, Layout, Memory, Spec, TtnnObject
+from tico.program.specs import DRAM, L1, TILE, Constant, DataType, Layout, Memory, Spec, TtnnObject
 from tico.program.steps import Call
 
 _WORDS: dict[Any, str] = {
@@ -33,6 +34,8 @@ def kind_of(call: Call) -> str | None:
     path = function.path(*args, **function.own_arguments(kwargs))
     if path is None:
         return None
+    kwargs = function.own_arguments(kwargs) if isinstance(kwargs.get("memory_config"), Memory) else kwargs
+    path = {**path, "in L1": any(x.memory is L1 for x in (*call.operands, *call.results))}
     words = [*map(_word, args), *(_keyword(key, item, _word(item)) for key, item in sorted(kwargs.items()))]
     taken = ", ".join(name for name, is_taken in path.items() if is_taken)
     return f"{call.function.rpartition('.')[2]}({', '.join(filter(None, words))}) {taken}".strip()
@@ -48,7 +51,9 @@ def _word(item: Any) -> str:
     """An argument as far as it selects a kernel. Nothing is left of a number."""
     match item:
         case Spec():
-            return " ".join(_word(part) for part in (item.dtype, item.layout, item.memory) if part not in (TILE, DRAM))
+            return " ".join(
+                _word(part) for part in (item.dtype, item.layout, item.memory) if part not in (TILE, DRAM, L1)
+            )
         case Constant():
             return _WORDS.get(item, item.name.lower())
         case TtnnObject():
@@ -59,11 +64,13 @@ def _word(item: Any) -> str:
 
 
 def _config(config: TtnnObject) -> str:
-    """A config's own numbers are its blocking, so they stay."""
+    """A config's own numbers are its blocking, so they stay. A product has so many that its `path` sums them up."""
     if config.args is None:
         return config.name
     if fidelity := config.option("math_fidelity"):
         return " ".join([fidelity.name, *(word for flag, word in _COMPUTE_FLAGS.items() if config.option(flag))])
+    if config.path in (LINE_CONFIG, RECTANGLE_CONFIG):
+        return " ".join(["blocks", _word(config.option("fused_activation"))]).strip()
     options = (_keyword(key, x, str(x) if type(x) is int else _word(x)) for key, x in sorted(config.kwargs))
     words = [word for word in (*map(_word, config.args), *options) if word]
     return words[0] if len(words) == 1 else f"[{' '.join(words)}]"

@@ -277,9 +277,13 @@ class Executor:
             return lambda slots: transfers.blank(spec)
         name = repr(step.host.name) if step.host.name else "A tensor"
         convert = transfers.converter(spec, name, bounds)
-        if step.as_mask:
-            return lambda slots: each(lambda data: convert(data != 0), slots[source])
-        return lambda slots: each(convert, slots[source])
+
+        def prepared(data: torch.Tensor) -> torch.Tensor:
+            for shape, order in step.permutes:
+                data = data.reshape(shape).permute(order)
+            return convert(data != 0 if step.as_mask else data)
+
+        return lambda slots: each(prepared, slots[source])
 
     def _bind_upload(self, step: Upload) -> Action:
         convert, upload, target = self.converter(step), self.device.upload, self.slot[step.result]

@@ -12,6 +12,7 @@ from tico.devices.ttnn.emulator.kernels.engine import BFLOAT16_BITS, Engine, ali
 from tico.devices.ttnn.emulator.kernels.table import Launch, models
 from tico.devices.ttnn.emulator.meanings.conv import prepared, window_sizes, window_sums
 from tico.devices.ttnn.emulator.meanings.elementwise import activated
+from tico.program.calls.matmul import fused_activation
 from tico.program.specs import BFLOAT16, FLOAT32, TtnnObject
 
 _SMALL_WINDOW = 32
@@ -43,7 +44,7 @@ def linear(
     total = _with_bias(launch, engine, engine.matmul(a, b, is_short=not launch.has_float32), bias)
     if activation and not is_placed:  # it is a launch of its own
         total = launch.packed(total)
-    return launch.packed(activated(total, activation))
+    return launch.packed(activated(total, fused_activation(activation=activation, program_config=program_config)))
 
 
 @models("conv2d")

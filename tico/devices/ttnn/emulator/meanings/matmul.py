@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tico.devices.ttnn.emulator.meanings.elementwise import activated
 from tico.devices.ttnn.emulator.table import emulates
-from tico.program.specs import TtnnObject
+from tico.program.calls.matmul import fused_activation
 
 
 @emulates("ttnn.matmul")
@@ -20,8 +20,7 @@ def linear(
     bias: Tensor | None = None,
     transpose_a: bool = False,
     transpose_b: bool = False,
-    activation: TtnnObject | None = None,
     **configs: Any,
 ) -> Tensor:
     product = (a.mT if transpose_a else a) @ (b.mT if transpose_b else b)
-    return activated(product if bias is None else product.add_(bias), activation)
+    return activated(product if bias is None else product.add_(bias), fused_activation(**configs))

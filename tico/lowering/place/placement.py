@@ -1,0 +1,33 @@
+"""The steps of placement, in order."""
+
+from __future__ import annotations
+
+from tico.lowering.place import attention, products
+from tico.lowering.place.residency import keep_in_l1, steps_beside_shards
+from tico.lowering.place.uploads import reorder_on_the_host
+from tico.program.steps import Program
+from tico.program.target import Target
+
+_TUNERS = {
+    "ttnn.linear": products.tune,
+    "ttnn.matmul": products.tune,
+    "ttnn.transformer.scaled_dot_product_attention": attention.tune,
+}
+"""Each gives a call the best config whose buffers fit in so many bytes of a core's L1, if it has one."""
+_RESERVE = 420 << 10
+"""What a call may count on for its buffers. Activations get the rest of L1, and then the call gets what they leave."""
+
+
+def place(program: Program, target: Target) -> None:
+    """`program` has no memory plan yet. One with only small products is left alone: its launches take its time."""
+    if not any(map(products.is_worth_tuning, program.calls)):
+        return
+    reorder_on_the_host(program)
+    crowded = steps_beside_shards(program)
+    tunable = [call for call in program.calls if call.function in _TUNERS and call not in crowded]
+    for call in tunable:
+        _TUNERS[call.function](call, _RESERVE, target)
+    room = keep_in_l1(program, crowded, target)
+    for call in tunable:
+        _TUNERS[call.function](call, room[call], target)
+    program.is_placed = True
