@@ -1,6 +1,6 @@
 """What lowering makes of each zoo model: host operators, launches and memory on the mock, accuracy on the emulator.
 
-    python -m benchmarks.lowering [NAME ...] [--arch blackhole] [--files DIR] [--no-emulator]
+    python -m benchmarks.lowering [NAME ...] [--arch blackhole] [--files DIR] [--no-emulator] [--precision fast]
 
 Prints a Markdown table, and exits with 1 if a model misses a target. With --files, the exported models and PyTorch's
 results are kept in that directory and used again.
@@ -21,7 +21,7 @@ from tico.devices.ttnn.chips.mock import open_mock
 from tico.runtime.session import loaded_model
 
 MOST_LAUNCHES = {"bert": 140, "vit": 150, "gpt2": 150, "resnet50": 120}
-LEAST_CORRELATION = 0.995
+LEAST_CORRELATION = {"bf16": 0.995, "fast": 0.99}
 MOST_PEAK = 1.1
 COLUMNS = (
     "Model",
@@ -54,10 +54,10 @@ def correlation(results, expected):
     )
 
 
-def measure(name, directory, mock, emulate):
+def measure(name, directory, mock, emulate, precision):
     """The table's row, and whether it meets every target."""
     path, args, kwargs, expected = exported(name, directory)
-    with tico.load(path, device="mock", arch=mock.arch) as session:
+    with tico.load(path, "mock", precision, arch=mock.arch) as session:
         session(*args, **kwargs)
         report, runner = session.report(), loaded_model(session).latest_runner()
         zeros = [torch.zeros(x.shape, dtype=getattr(torch, x.dtype)) for x in runner.program.inputs]
@@ -66,12 +66,12 @@ def measure(name, directory, mock, emulate):
     ratio = peak / largest_live_set(runner.program)
     pcc = None
     if emulate:
-        with tico.load(path, device="emulator", arch=mock.arch) as session:
+        with tico.load(path, "emulator", precision, arch=mock.arch) as session:
             pcc = correlation(session(*args, **kwargs), expected)
     launches, host_ops = report["launches"], len(report["host_ops"])
     is_met = not host_ops and not steps_off and ratio <= MOST_PEAK and launches <= MOST_LAUNCHES.get(name, launches)
     row = name, host_ops, report["calls"], launches, f"{peak / 1e6:.1f}", f"{ratio:.2f}", steps_off
-    return (*row, "" if pcc is None else f"{pcc:.4f}"), is_met and (pcc is None or pcc >= LEAST_CORRELATION)
+    return (*row, "" if pcc is None else f"{pcc:.4f}"), is_met and (pcc is None or pcc >= LEAST_CORRELATION[precision])
 
 
 def main():
@@ -80,6 +80,7 @@ def main():
     parser.add_argument("--arch", default="wormhole", choices=("wormhole", "blackhole"))
     parser.add_argument("--files", type=Path)
     parser.add_argument("--no-emulator", action="store_true")
+    parser.add_argument("--precision", default="bf16", choices=LEAST_CORRELATION)
     options = parser.parse_args()
     if unknown := set(options.names) - set(ZOO):
         parser.error(f"the zoo has no {', '.join(sorted(unknown))}")
@@ -89,7 +90,7 @@ def main():
         directory = options.files or Path(temporary)
         directory.mkdir(parents=True, exist_ok=True)
         for name in options.names or ZOO:
-            row, is_met = measure(name, directory, mock, not options.no_emulator)
+            row, is_met = measure(name, directory, mock, not options.no_emulator, options.precision)
             print("| " + " | ".join(map(str, row)) + " |", flush=True)
             missed += [] if is_met else [name]
     mock.close()

@@ -32,7 +32,7 @@ precision_option = click.option(
     multiple=True,
     metavar="[MODULE=]FORMAT",
     callback=parse_precision,
-    help="fp32, bf16, bfp8 or bfp4 on the ttnn devices. Repeat it for modules.  [default: the file's own, or bf16]",
+    help="fp32, bf16, bfp8, fast or bfp4 on the ttnn devices. Repeat it for modules.  [default: the file's, or bf16]",
 )
 arch_option = click.option("--arch", type=click.Choice(ARCHITECTURES), help=f"The chip.  [default: {target_of().arch}]")
 fallback_option = click.option(

@@ -34,7 +34,7 @@ from tico.runtime.circle_model import open_model
 from tico.runtime.structure import bind
 from tico.verification.kernels import CallChecker
 
-BOUNDS = {"fp32": 0.004, "bf16": 0.03, "bfp8": 0.05}
+BOUNDS = {"fp32": 0.004, "bf16": 0.03, "bfp8": 0.05, "fast": 0.05}
 """On the relative L2 distance of a whole model from PyTorch. Each of its calls is checked too."""
 _AMONG_MOVES = ("convolution", "convolution_1d", "pool")
 """The moves around these take longer to compile than they do, so two of three cases are without them."""

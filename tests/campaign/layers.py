@@ -15,6 +15,7 @@ from tests.support import Function
 
 FAMILIES = {}
 ANY, NO_BLOCK_FLOATS = ("bf16", "bf16", "bf16", "fp32", "bf16", "bfp8", "bf16", "fp32"), ("bf16", "bf16", "fp32")
+BOTH = ("bf16", "fast")
 
 
 def family(count, precisions=NO_BLOCK_FLOATS):
@@ -51,6 +52,18 @@ def linear(pick):
     )  # fmt: skip
     layer = nn.Linear(inner, columns, bias=pick.random() < 0.7)
     return nn.Sequential(layer, _activation(pick)), [randn(pick.choice([1, 1, 2]), rows, inner)]
+
+
+@family(3, ("fast",))
+def fast_linear(pick):
+    rows, inner = pick.choice([(40, 64), (1, 512), (200, 128)])
+    layers = nn.Linear(inner, 4 * inner), nn.GELU(pick.choice(["none", "tanh"])), nn.Linear(4 * inner, inner)
+    return nn.Sequential(*layers), [randn(rows, inner) * 2]
+
+
+@family(1, ("fast",))
+def fast_convolution(pick):
+    return nn.Sequential(nn.Conv2d(32, 64, 3), nn.GELU()), [randn(1, 32, 14, 14) * 3]
 
 
 @family(3)
@@ -110,23 +123,23 @@ def _encoder(kind, batch, length):
     return Stack(1, 2, 64, 352, **options), [randn(batch, length, 128), *keep]
 
 
-@family(2, ("bf16",))
+@family(2, BOTH)
 def bert_layer(pick):
     """These have products large enough to be placed, and lengths that their chunks of attention may not divide."""
     return _encoder("bert", *pick.choice([(3, 70), (2, 160), (1, 384), (8, 33)]))
 
 
-@family(2, ("bf16",))
+@family(2, BOTH)
 def vit_layer(pick):
     return _encoder("vit", *pick.choice([(1, 197), (2, 257), (12, 130), (1, 577)]))
 
 
-@family(2, ("bf16",))
+@family(2, BOTH)
 def llama_layer(pick):
     return _encoder("llama", *pick.choice([(1, 300), (2, 100), (12, 160)]))
 
 
-@family(2, ("bf16",))
+@family(2, BOTH)
 def residual_block(pick):
     channels, side = pick.choice([(128, 14), (256, 12)])
     return Bottleneck(channels, channels // 2, pick.choice([1, 2])), [randn(2, channels, side, side)]

@@ -13,7 +13,7 @@ from tico.devices.ttnn.emulator import Emulator
 from tico.ir import Builder, DType, Graph, Model, Value
 from tico.lowering import lower
 
-TOLERANCES = {"bf16": 0.02, "fp32": 1e-5, "bfp8": 0.03, "bfp4": 0.3}
+TOLERANCES = {"bf16": 0.02, "fp32": 1e-5, "bfp8": 0.03, "fast": 0.04, "bfp4": 0.3}
 
 
 def ideal_emulator(is_ideal=True):

@@ -62,7 +62,7 @@ NOTES_FORM = {
     "settings": {"precision?": {"formats": Each(str)}, "generation?": _GENERATION},
 }
 
-_SINCE_VERSION = {"defaults": 2, "float32": 2}
+_SINCE_VERSION = {"defaults": 2, "float32": 2, "fast": 2}
 """The keys that change what a call gives. An earlier release would pass them over."""
 
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
@@ -93,7 +93,8 @@ def _misfit(item: Any, form: Any) -> str | None:
 
 def version_needed(notes: dict[str, Any]) -> int:
     keys = (key for part in (notes, *notes["entries"], notes["settings"]) for key in part)
-    return max((_SINCE_VERSION.get(key, 1) for key in keys), default=1)
+    precisions = notes["settings"].get("precision", {}).get("formats", {}).values()
+    return max((_SINCE_VERSION.get(word, 1) for word in (*keys, *precisions)), default=1)
 
 
 def _depth(text: bytes) -> int:

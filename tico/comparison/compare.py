@@ -42,6 +42,7 @@ TOLERANCES = {
     "fp32": Tolerance(max_error=6e-2, rel_l2=4e-2, min_pcc=0.998),
     "bf16": Tolerance(max_error=0.25, rel_l2=0.1, min_pcc=0.99),
     "bfp8": Tolerance(max_error=0.35, rel_l2=0.15, min_pcc=0.98),
+    "fast": Tolerance(max_error=0.5, rel_l2=0.2, min_pcc=0.98),
     "bfp4": Tolerance(max_error=0.7, rel_l2=0.45, min_pcc=0.9),
 }
 """From the tightest to the loosest. The first two are for cpu, and the rest go by precision: see docs/debugging.md."""

@@ -15,8 +15,8 @@ if TYPE_CHECKING:
 Precision = str | Mapping[str, str]
 """A format, "auto" for the stored choice, or formats by module path, where "" is the whole model."""
 
-FORMATS = ("fp32", "bf16", "bfp8", "bfp4")
-"""From the widest to the smallest."""
+FORMATS = ("fp32", "bf16", "bfp8", "fast", "bfp4")
+"""From the most accurate to the least."""
 
 _TOPIC = "precision"
 

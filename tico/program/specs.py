@@ -171,6 +171,10 @@ def unary(name: str, *parameters: float) -> TtnnObject:
     return TtnnObject("ttnn.UnaryWithParam")(TtnnObject(f"ttnn.UnaryOpType.{name}"), *parameters)
 
 
+GELU_FROM_TABLE = unary("GELU", 1.0)
+"""Six straight pieces on each side, which are off by up to 0.024 and take a thirteenth of the time."""
+
+
 def compute_config(
     fidelity: str = "HiFi4",
     *,

@@ -13,6 +13,7 @@ exactly one step, or else an input, a constant, a weight or a state. Every step 
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -280,6 +281,14 @@ class Program:
     @property
     def calls(self) -> list[Call]:
         return [step for step in self.steps if isinstance(step, Call)]
+
+    def readers(self) -> dict[Tensor, list[Step]]:
+        """A step counts once for each time that it has the tensor as an operand."""
+        readers: dict[Tensor, list[Step]] = defaultdict(list)
+        for step in self.steps:
+            for x in step.operands:
+                readers[x].append(step)
+        return readers
 
     @property
     def host_steps(self) -> list[HostStep]:

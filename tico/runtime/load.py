@@ -30,9 +30,9 @@ def load(
     Args:
         device: `cpu`, `litert`, `emulator`, `mock`, `simulator`, `ttnn`, or `auto` for a card if there is one and
             else `cpu`.
-        precision: The number format on the four ttnn devices: `fp32`, `bf16`, `bfp8` or `bfp4`, or a mapping from
-            module paths to those, where "" is the whole model. Left out, it is the choice that the file stores, if
-            any; `auto` insists on that. `cpu` computes in the file's own dtypes.
+        precision: The number format on the four ttnn devices: `fp32`, `bf16`, `bfp8`, `fast` or `bfp4`, or a mapping
+            from module paths to those, where "" is the whole model. Left out, it is the choice that the file stores,
+            if any; `auto` insists on that. `cpu` computes in the file's own dtypes.
         fallback: With False, refuse a model that needs the host for some operator, or on `litert` a call that
             needs `cpu`.
         arch: `wormhole` or `blackhole`, for `emulator`, `mock` and `simulator`. A card tells its own.

@@ -30,7 +30,7 @@ from tico_cli.common import CHECK_FAILED, error_bound_options, fail, guarded, pa
     multiple=True,
     metavar="[MODULE=]FORMAT",
     callback=parse_precision,
-    help="Store fp32, bf16, bfp8 or bfp4 for the ttnn devices. `auto` chooses one for each weight.",
+    help="Store fp32, bf16, bfp8, fast or bfp4 for the ttnn devices. `auto` chooses one for each weight.",
 )
 @click.option("--min-pcc", type=float, help="The correlation that --precision auto keeps.  [default: 0.99]")
 @click.option(

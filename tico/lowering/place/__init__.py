@@ -1,6 +1,6 @@
 """Placement: the pass that keeps activations in L1 and gives calls their blocks, by the cost model.
 
-It changes no call's meaning, so the Program without it, the plain plan, is always there to fall back to.
+The Program without it, the plain plan, is always there to fall back to.
 """
 
 from tico.lowering.place.placement import place

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tico.lowering.place import attention, products
+from tico.lowering.place.narrowing import narrow_hidden_values
 from tico.lowering.place.residency import keep_in_l1, steps_beside_shards
 from tico.lowering.place.uploads import reorder_on_the_host
 from tico.program.steps import Program
@@ -27,6 +28,7 @@ def place(program: Program, target: Target) -> None:
     tunable = [call for call in program.calls if call.function in _TUNERS and call not in crowded]
     for call in tunable:
         _TUNERS[call.function](call, _RESERVE, target)
+    narrow_hidden_values(program)
     room = keep_in_l1(program, crowded, target)
     for call in tunable:
         _TUNERS[call.function](call, room[call], target)

@@ -8,18 +8,14 @@ The device moves a row-major tensor row by row, and the rows of an NHWC image ar
 
 from __future__ import annotations
 
-from collections import defaultdict
 from dataclasses import replace
 
 from tico.program.specs import ROW_MAJOR
-from tico.program.steps import Call, Program, Step, Tensor, Upload
+from tico.program.steps import Call, Program, Step, Upload
 
 
 def reorder_on_the_host(program: Program) -> None:
-    readers: dict[Tensor, list[Step]] = defaultdict(list)
-    for step in program.steps:
-        for x in step.operands:
-            readers[x].append(step)
+    readers = program.readers()
     folded: set[Step] = set()
     for upload in (step for step in program.steps if isinstance(step, Upload) and step.result.layout is ROW_MAJOR):
         chain, last = [], upload.result

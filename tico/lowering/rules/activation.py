@@ -8,13 +8,15 @@ from tico.ir import Builder, Value, ops
 from tico.lowering.fusion.activation import ACTIVATED, ACTIVATIONS
 from tico.lowering.select.lowerer import Lowerer
 from tico.program.calls import refuse_unless
-from tico.program.specs import TtnnObject, unary
+from tico.program.specs import GELU_FROM_TABLE, TtnnObject, unary
 
 _PLAIN = {activated: op for op, activated in ACTIVATED.items()}
 
 
-def fused_activation(activation: str) -> TtnnObject | None:
+def fused_activation(activation: str, is_fast: bool) -> TtnnObject | None:
     refuse_unless(activation == "NONE" or activation in ACTIVATIONS, f"ttnn cannot fuse {activation}")
+    if is_fast and activation in ("GELU", "GELU_TANH"):
+        return GELU_FROM_TABLE
     return None if activation == "NONE" else unary(activation)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 
 from tico.ir import Builder, DType, Value, ops
 from tico.lowering.fusion.heads import HEADS, MERGE_HEADS
@@ -14,7 +15,7 @@ from tico.lowering.select.lowerer import Lowerer
 from tico.lowering.select.registry import composes, lowers
 from tico.program.calls import refuse_unless, shared_operand
 from tico.program.calls.attention import HIDDEN
-from tico.program.specs import BFLOAT16, TILE, TILE_SIZE, TtnnObject, round_up
+from tico.program.specs import BFLOAT8_B, BFLOAT16, TILE, TILE_SIZE, TtnnObject, round_up
 from tico.program.steps import Call, DeviceTensor, Tensor
 
 HEADS_FIRST = (0, 2, 1, 3)
@@ -36,7 +37,11 @@ def attention(
     queries, keys = q.static_shape[2], k.static_shape[2]
     if causal and queries != keys:
         return _causal_in_a_square(tt.g, q, k, v, scale)
+    is_fast = tt.formats.is_fast(tt.node)
     ready = mask and tt.once(("mask", mask, queries, keys), lambda: _prepare_mask(tt, mask, queries, keys))
+    if ready and is_fast and scale == 1 and keys % TILE_SIZE == 0 and _has_one_size(mask):
+        # Each head reads the mask from DRAM, which can take longer than its products.
+        ready = tt.once(("small mask", ready), partial(tt.typecast, ready, BFLOAT8_B))
     # ttnn scales the sink with the scores.
     sink = mask and tt.g.full((1, q.shape[1], 1, 1), _SINK / scale, DType.FLOAT32)
     key_tiles = tt.tiles(k)
@@ -48,8 +53,8 @@ def attention(
         attention_sink=sink,
         is_causal=causal,
         scale=scale,
-        program_config=_chunks(q.static_shape, keys, math.prod(tt.target.planning_grid)),
-        compute_kernel_config=tt.formats.compute,
+        program_config=_chunks(q.static_shape, keys, math.prod(tt.target.planning_grid), is_fast),
+        compute_kernel_config=tt.formats.compute_of_layer(tt.node),
     )
 
 
@@ -80,7 +85,7 @@ def _tames_padding(call: Call) -> bool:
     return call.function in ("ttnn.to_layout", "ttnn.embedding", *NORMS.values())
 
 
-def _chunks(shape: tuple[int, ...], keys: int, cores: int) -> TtnnObject:
+def _chunks(shape: tuple[int, ...], keys: int, cores: int, is_fast: bool) -> TtnnObject:
     """The largest chunks that fit and give every core work. ttnn's default is one tile, with an approximate exp."""
     batch, heads, queries, size = shape
 
@@ -92,8 +97,15 @@ def _chunks(shape: tuple[int, ...], keys: int, cores: int) -> TtnnObject:
         compute_with_storage_grid_size=TtnnObject("device.compute_with_storage_grid_size")(),
         q_chunk_size=chunk(queries, min(128, batch * heads * queries // cores)),
         k_chunk_size=chunk(keys, keys),
-        exp_approx_mode=False,
+        exp_approx_mode=is_fast,
     )
+
+
+def _has_one_size(mask: Value) -> bool:
+    """Whether it holds only 0 and one other number, so that a shared exponent loses nothing."""
+    choice = mask.made_by(ops.SELECT_V2)
+    sides = [x.scalar for x in choice.inputs[1:]] if choice else []
+    return 0 in sides and None not in sides
 
 
 def _prepare_mask(tt: Lowerer, mask: Value, queries: int, keys: int) -> DeviceTensor:

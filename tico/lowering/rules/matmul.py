@@ -29,10 +29,10 @@ def linear(tt: Lowerer, x: Value, weight: Value, bias: Value | None = None, *, a
         matrix,
         bias=bias and tt.tiles(bias, shape=(1, bias.numel)),
         transpose_b=weight.data is None or None,
-        activation=fused_activation(activation),
+        activation=fused_activation(activation, tt.formats.is_fast(tt.node)),
         # Without a grid the activation is a launch of its own.
         core_grid=None if activation == "NONE" else CORE_GRID,
-        compute_kernel_config=tt.formats.compute,
+        compute_kernel_config=tt.formats.compute_of_layer(tt.node),
     )
 
 
@@ -59,7 +59,7 @@ def matmul(tt: Lowerer, a: Value, b: Value, *, adjoint_lhs: bool, adjoint_rhs: b
 
     left, transpose_a = operand(a, adjoint_lhs, batch)
     right, transpose_b = operand(b, adjoint_rhs, () if is_one_matrix else batch)
-    config = tt.formats.compute
+    config = tt.formats.compute_of_layer(tt.node)
     return tt.matmul(left, right, transpose_a=transpose_a, transpose_b=transpose_b, compute_kernel_config=config)
 
 

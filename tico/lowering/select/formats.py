@@ -8,10 +8,12 @@ from tico.ir import Graph, Node, Value, ops
 from tico.ir.digits import ANGLES, COMPARISONS, RANKINGS, ROUNDINGS, Digits
 from tico.lowering.select.nonfinite import tested_values
 from tico.lowering.select.overrides import Overrides
-from tico.program.specs import BFLOAT4_B, BFLOAT8_B, BFLOAT16, FLOAT32, INT32, DataType, compute_config
+from tico.program.specs import BFLOAT4_B, BFLOAT8_B, BFLOAT16, FLOAT32, INT32, DataType, TtnnObject, compute_config
 from tico.program.target import Target
 
-WEIGHT_FORMATS = {"fp32": FLOAT32, "bf16": BFLOAT16, "bfp8": BFLOAT8_B, "bfp4": BFLOAT4_B}
+WEIGHT_FORMATS = {"fp32": FLOAT32, "bf16": BFLOAT16, "bfp8": BFLOAT8_B, "fast": BFLOAT8_B, "bfp4": BFLOAT4_B}
+FAST_COMPUTE = compute_config("HiFi2")
+"""Two passes multiply all of a bfp8 matrix, by all but the last bit of a bfloat16 activation."""
 
 _NEED_EVERY_DIGIT = {*ANGLES, *RANKINGS, *ROUNDINGS, *COMPARISONS}
 
@@ -66,7 +68,18 @@ class Formats:
 
     def of_weight(self, node: Node) -> DataType:
         """The format of a product's constant matrix."""
-        return WEIGHT_FORMATS[self._overrides.of(node) if self._overrides else self.precision]
+        return WEIGHT_FORMATS[self._precision_of(node)]
+
+    def is_fast(self, node: Node) -> bool:
+        """Whether a layer may take fewer passes of the matrix engine, and functions from tables."""
+        return self._precision_of(node) == "fast" and self.float is BFLOAT16 and not self.is_wide(node)
+
+    def compute_of_layer(self, node: Node) -> TtnnObject:
+        """The compute config of a product, a convolution or attention."""
+        return FAST_COMPUTE if self.is_fast(node) else self.compute
+
+    def _precision_of(self, node: Node) -> str:
+        return self._overrides.of(node) if self._overrides else self.precision
 
 
 def _counted(graph: Graph) -> set[Value]:

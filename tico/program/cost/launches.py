@@ -16,7 +16,7 @@ from tico.program.cost.products import Blocking, Product, attention_work, convol
 from tico.program.cost.rates import PASSES, Work, cycles_of
 from tico.program.cost.streams import broadcasts, pages_in, streamed
 from tico.program.sharding import BLOCK
-from tico.program.specs import DRAM, ROW_MAJOR, TILE, TILE_SIZE, Memory, Spec, TtnnObject
+from tico.program.specs import DRAM, GELU_FROM_TABLE, ROW_MAJOR, TILE, TILE_SIZE, Memory, Spec, TtnnObject
 from tico.program.steps import Call
 from tico.program.target import Target
 
@@ -69,8 +69,7 @@ def _streams(kernel: str, call: Call, target: Target) -> list[Work]:
 def _activation(activation: TtnnObject | None) -> str | None:
     if activation is None or not activation.args:
         return None
-    name, *parameters = activation.args
-    return "table" if name.name == "GELU" and any(parameters) else _ACTIVATIONS.get(name.name, "arithmetic")
+    return "table" if activation == GELU_FROM_TABLE else _ACTIVATIONS.get(activation.args[0].name, "arithmetic")
 
 
 def _elementwise(kernel: str, call: Call, target: Target) -> list[Work]:

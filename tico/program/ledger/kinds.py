@@ -14,7 +14,7 @@ from typing import Any
 from tico.program.calls import FUNCTIONS
 from tico.program.calls.matmul import LINE_CONFIG, RECTANGLE_CONFIG
 from tico.program.calls.table import specs_of
-from tico.program.specs import DRAM, L1, TILE, Constant, DataType, Layout, Memory, Spec, TtnnObject
+from tico.program.specs import DRAM, GELU_FROM_TABLE, L1, TILE, Constant, DataType, Layout, Memory, Spec, TtnnObject
 from tico.program.steps import Call
 
 _WORDS: dict[Any, str] = {
@@ -69,6 +69,8 @@ def _config(config: TtnnObject) -> str:
         return config.name
     if fidelity := config.option("math_fidelity"):
         return " ".join([fidelity.name, *(word for flag, word in _COMPUTE_FLAGS.items() if config.option(flag))])
+    if config == GELU_FROM_TABLE:
+        return "GELU table"
     if config.path in (LINE_CONFIG, RECTANGLE_CONFIG):
         return " ".join(["blocks", _word(config.option("fused_activation"))]).strip()
     options = (_keyword(key, x, str(x) if type(x) is int else _word(x)) for key, x in sorted(config.kwargs))

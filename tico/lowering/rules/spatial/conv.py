@@ -15,6 +15,7 @@ from tico.lowering.fusion.activation import ACTIVATED
 from tico.lowering.rules.activation import activate, fused_activation
 from tico.lowering.rules.spatial.parts import by_images, by_lines, live_taps, most_images, most_lines, trimmed
 from tico.lowering.rules.spatial.windows import Padding, image_for, pad_image, pick_rows, taps, unrolled, window_of
+from tico.lowering.select.formats import FAST_COMPUTE
 from tico.lowering.select.lowerer import Lowerer, Sizes
 from tico.lowering.select.registry import composes, lowers
 from tico.program.calls import refuse_unless
@@ -67,9 +68,12 @@ def conv2d(
         return _in_parts(tt, x, weight, bias, window)
     need, options = plan or (None, {"shard_layout": _layout(HEIGHT)} if window.has_one_inner_block else {})
     dtype = tt.format(x)
+    is_fast = groups == 1 and tt.formats.is_fast(tt.node)
     config = TtnnObject("ttnn.Conv2dConfig")(
         # The parameter turns off the approximation, which only here is the default.
-        activation=unary("GELU", 0.0) if activation == "GELU" else fused_activation(activation),
+        activation=unary("GELU", 0.0)
+        if activation == "GELU" and not is_fast
+        else fused_activation(activation, is_fast),
         # Otherwise each distinct convolution keeps some of the small L1 region, until that runs out.
         config_tensors_in_dram=True,
         enable_kernel_stride_folding=False,
@@ -101,7 +105,7 @@ def conv2d(
         dilation=window.dilation,
         groups=groups,
         conv_config=config,
-        compute_config=tt.formats.compute,
+        compute_config=FAST_COMPUTE if is_fast else tt.formats.compute,
         # Without one, ttnn slices an image in DRAM as finely as it must.
         slice_config=plan and TtnnObject("ttnn.Conv2dL1FullSliceConfig"),
     )

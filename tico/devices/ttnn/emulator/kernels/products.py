@@ -9,11 +9,12 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tico.devices.ttnn.emulator.kernels.engine import BFLOAT16_BITS, Engine, aligned_in_groups, truncated
+from tico.devices.ttnn.emulator.kernels.functions import gelu_from_table
 from tico.devices.ttnn.emulator.kernels.table import Launch, models
 from tico.devices.ttnn.emulator.meanings.conv import prepared, window_sizes, window_sums
 from tico.devices.ttnn.emulator.meanings.elementwise import activated
 from tico.program.calls.matmul import fused_activation
-from tico.program.specs import BFLOAT16, FLOAT32, TtnnObject
+from tico.program.specs import BFLOAT16, FLOAT32, GELU_FROM_TABLE, TtnnObject
 
 _SMALL_WINDOW = 32
 _ALIGNED = WeakIdKeyDictionary()
@@ -44,7 +45,7 @@ def linear(
     total = _with_bias(launch, engine, engine.matmul(a, b, is_short=not launch.has_float32), bias)
     if activation and not is_placed:  # it is a launch of its own
         total = launch.packed(total)
-    return launch.packed(activated(total, fused_activation(activation=activation, program_config=program_config)))
+    return launch.packed(_activated(total, fused_activation(activation=activation, program_config=program_config)))
 
 
 @models("conv2d")
@@ -67,7 +68,11 @@ def conv2d(
         weight = _aligned_once(weight, 1)
     total = engine.product(convolved, weight, input_tensor, weight[0].numel(), is_short=not launch.has_float32)
     total = _with_bias(launch, engine, total, bias)
-    return launch.packed(activated(total, conv_config and conv_config.option("activation")))
+    return launch.packed(_activated(total, conv_config and conv_config.option("activation")))
+
+
+def _activated(total: Tensor, activation: TtnnObject | None) -> Tensor:
+    return gelu_from_table(total) if activation == GELU_FROM_TABLE else activated(total, activation)
 
 
 def _aligned_once(weight: Tensor, axis: int) -> Tensor:
