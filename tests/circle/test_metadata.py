@@ -95,7 +95,7 @@ def test_an_input_that_is_written_with_another_size_refuses_the_call():
     parts = Parts((STORED / "v1/sizes.circle").read_bytes())
     parts.notes["entries"][0]["written_inputs"] = [[0, 1]]  # x[..., :7] over x
     model = tico.CircleModel(read_model(memoryview(parts.packed()), "m.circle"))
-    with pytest.raises(tico.InputError, match="s0 = 9"):
+    with pytest.raises(tico.InputError, match=r"other sizes than args_0: \[1, 2, 9\]"):
         model(torch.ones(1, 2, 9), torch.ones(5))
 
 
@@ -103,5 +103,5 @@ def test_a_condition_that_would_divide_by_zero_refuses_the_call():
     condition = {"floordiv": [8, {"terms": [[1, S0], [-2]]}]}
     model = tico.CircleModel(read_model(changed("dynamic", "conditions", [condition]), "m.circle"))
     assert model(torch.ones(3, 5, 4)).shape == (3, 12)
-    with pytest.raises(tico.InputError, match="s0 = 2"):
+    with pytest.raises(tico.InputError, match=r"other sizes than args_0: \[2, 5, 4\]"):
         model(torch.ones(2, 5, 4))

@@ -86,4 +86,4 @@ def test_the_mock_says_what_its_figures_are():
     model = converted(Mlp())
     assert "host time only" in printed(model, "--bench 2 --device mock")
     checked = printed(model, "", "check")
-    assert "Estimate, not a measurement" in checked and "ttnn.linear at " in checked and "limited by" in checked
+    assert "Estimate, not a measurement" in checked and " at models.py:" in checked and "limited by" in checked

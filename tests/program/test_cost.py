@@ -44,7 +44,7 @@ def test_the_report_has_a_range_and_a_row_for_each_call():
 
 def test_a_batch_that_is_not_folded_reads_the_weights_for_each_item():
     """tt-metal's notes on Llama 3.1 8B give 5.1 ms on an n150 for this product."""
-    found = estimated(nn.Linear(4096, 4096, bias=False), torch.ones(32, 32, 4096))
+    found = estimated(nn.Linear(4096, 4096, bias=False), torch.ones(32, 32, 4096), optimize=False)
     assert found["low"] < 5.1e-3 < found["high"] and found["calls"][0]["bound"] == "DRAM"
 
 

@@ -179,6 +179,7 @@ def ballast(mock, kind, left_free):
         ("L1", 8192, r"(?s)ttnn\.linear.*L1 memory"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:ttnn refused the optimized plan")
 def test_a_full_device_says_so_and_keeps_nothing(mock, kind, left_free, message):
     x = torch.ones(512, 512)
     model = converted(nn.Sequential(*(nn.Linear(512, 512) for _ in range(4))), x)

@@ -58,7 +58,7 @@ def test_the_real_ttnn_accepts_both_on_two_chips(tmp_path):
     assert child.returncode == 0, child.stderr
     statuses, texts = zip(*json.loads(child.stdout.splitlines()[-1]))
     assert statuses == (0, 0, 0, 1), texts
-    data, tensor = (json.loads(text[text.index("{") :]) for text in texts[:2])
+    data, tensor = (json.JSONDecoder().raw_decode(text, text.index("{"))[0] for text in texts[:2])
     assert (data["rows_per_chip"], data["host_ops"], tensor["all_reduces"], tensor["host_ops"]) == (2, [], 2, [])
     assert data["launches"] > 0 and tensor["launches"] > 0
     assert "1x2 chips, data parallel" in texts[2] and (tmp_path / "page.html").exists()

@@ -66,8 +66,8 @@ def _blockings(product: Product, grid: tuple[int, int], register: int, room: int
         for block in combinations(_divisors(height), _divisors(width)):
             operands = product.a, product.b, product.result
             if depth := next((n for n in depths if block_bytes(*operands, *block, n) <= room), None):
-                reads = {"weight_reads": height // block[0], "input_reads": width // block[1]}
-                yield Blocking(height, width, depth, subblock=_subblock(block, register), **reads)
+                reads = height // block[0], width // block[1]
+                yield Blocking(height, width, depth, 1, *reads, _subblock(block, register))
 
 
 def _shares(tiles: int, cores: int) -> set[int]:

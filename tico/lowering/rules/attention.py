@@ -39,7 +39,7 @@ def attention(
         return _causal_in_a_square(tt.g, q, k, v, scale)
     is_fast = tt.formats.is_fast(tt.node)
     ready = mask and tt.once(("mask", mask, queries, keys), lambda: _prepare_mask(tt, mask, queries, keys))
-    if ready and is_fast and scale == 1 and keys % TILE_SIZE == 0 and _has_one_size(mask):
+    if mask and ready and is_fast and scale == 1 and keys % TILE_SIZE == 0 and _has_one_size(mask):
         # Each head reads the mask from DRAM, which can take longer than its products.
         ready = tt.once(("small mask", ready), partial(tt.typecast, ready, BFLOAT8_B))
     # ttnn scales the sink with the scores.
