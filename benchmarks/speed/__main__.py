@@ -12,7 +12,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import tico
-from benchmarks.tuned import TUNED, seconds_of
+from benchmarks.speed.tuned import TUNED, seconds_of
 from tests.lowering.place.blocks import Stack
 from tests.zoo import ZOO
 from tico.lowering import lower

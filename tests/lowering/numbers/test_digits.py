@@ -8,8 +8,8 @@ from torch import nn
 
 import tico
 from tests.fuzz.files import Parts
-from tests.lowering.digit_cases import CASES, boxes, overlap
 from tests.lowering.harness import Net, assert_close, check, program_of
+from tests.lowering.numbers.digit_cases import CASES, boxes, overlap
 from tico.program.specs import BFLOAT16
 
 

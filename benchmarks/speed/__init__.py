@@ -1,0 +1,1 @@
+"""Estimated times on a card: `python -m benchmarks.speed`."""
