@@ -36,6 +36,8 @@ from tico.verification.kernels import CallChecker
 
 BOUNDS = {"fp32": 0.004, "bf16": 0.03, "bfp8": 0.05, "fast": 0.05}
 """On the relative L2 distance of a whole model from PyTorch. Each of its calls is checked too."""
+_DECODING_BOUND = 0.04
+"""Decode attention with few heads loses 0.02 by itself, to an approximate exp that cannot be turned off."""
 _AMONG_MOVES = ("convolution", "convolution_1d", "pool")
 """The moves around these take longer to compile than they do, so two of three cases are without them."""
 
@@ -130,7 +132,7 @@ def _llama(device, confirmed):
     model = tico.convert_for_generation(module, tiny.tokenizer(), len(ids))
     with _on(device) as checks, tico.load(model, "simulator", fallback=False) as session:
         logits = [prefill(session, ids[:62].tolist()), *(decode(session, int(ids[n]), n) for n in (62, 63))]
-    return checks, _failure(logits, list(module(ids[None]).logits[0, 61:]), BOUNDS["bf16"])
+    return checks, _failure(logits, list(module(ids[None]).logits[0, 61:]), _DECODING_BOUND)
 
 
 def _mesh(parallel, precision, device, confirmed):

@@ -114,6 +114,21 @@ def hidden_rows():
     return randn(3, 2), tensor([[True, True], [False, True], [False, False]])
 
 
+def choices_by_vectors(x, v):
+    by_a_vector = x.where(v > 0, -x), x.masked_fill(v > 0, 3)
+    return *by_a_vector, v.where(x > 0, x), x.where(x > 0, v), v.where(x[..., :1] > 0, -v)
+
+
+def with_vectors(x, v):
+    return x + v, v - x, x * v, v / x, x.maximum(v), x > v
+
+
+def of_a_vector(v):
+    """ttnn looks for a height in places, and a tensor of rank 1 has none."""
+    moved = torch.cat([v, v[3:]]), F.pad(v, (2, 3)), v.repeat(2), v.flip(0), v.expand(3, -1) * 2, v[v.argmax()]
+    return *moved, v.cumsum(0), v.softmax(0), F.layer_norm(v, v.shape), v.abs().sum(), v.amax(), v.sort().values
+
+
 def every_pair():
     bases = tensor([0, 1, -1, -1.5, 2, 0.5, inf, -inf, 1e20, nan])
     return torch.pow, bases[:, None], tensor([0, -0.0, 1, -1, 2, 3, -2, 0.5, 1e6, 40001, inf, -inf, nan])
@@ -180,6 +195,10 @@ CASES = {
     "powers of every pair": Case(every_pair, each=True),
     "fixed powers": Case(lambda: (fixed_powers, tensor([0, 1, -1.5, 3, 2.0**70, inf])), "fp32", 1e-5, each=True),
     "large angles": Case(angles, bound=1e-3, each=True),
+    "choices by vectors": Case(lambda: (choices_by_vectors, randn(2, 40, 13), randn(13))),
+    "float32 choices by vectors": Case(lambda: (choices_by_vectors, randn(10, 45), randn(45)), "fp32", 0),
+    "arithmetic with vectors": Case(lambda: (with_vectors, randn(10, 13).bfloat16().float(), torch.arange(13.0) - 6)),
+    "functions of a vector": Case(lambda: (of_a_vector, randn(45).bfloat16().float())),
     "integer mask": Case(lambda: (lambda x, mask: x.where(mask.bool(), 0), randn(4), tensor([1, 0, -300, 2**40]))),
     "odd inputs": Case(lambda: (classified, odd_numbers())),
     "guarded division": Case(lambda: (lambda a, b: (a / b).nan_to_num() / 2, tensor([0.0, 1, 1]), tensor([0.0, 2, 0]))),

@@ -42,6 +42,8 @@ def decode(size):
     return row("scaled_dot_product_attention_decode", q, cache, cache, cur_pos_tensor=POSITION, scale=1, **WIDE_SUMS)
 
 
+ONE_LINE = dict(input_tensor=T((1, 1, 240, 8)), weight_tensor=on_host(72, 8, 1, 2), device=DEVICE, kernel_size=(1, 2))
+ONE_LINE |= dict(in_channels=8, out_channels=72, batch_size=1, input_height=15, input_width=16)
 WRONG = [
     (row("avg_pool2d", T((1, 4, 4, 160)), 1, 4, 4, 160, [2, 2], [2, 2], [0, 0], **WIDE_SUMS), "overruns its register"),
     (row("pad", T((5, 8), FLOAT32, ROW_MAJOR), [(0, 1), (0, 0)], 1.0), "two bfloat16 halves"),
@@ -49,6 +51,9 @@ WRONG = [
     (long_convolution(129, BFLOAT16), "does not compile"),
     (long_convolution(65, FLOAT32), "does not compile"),
     *((decode(size), "a part of a head") for size in (160, 192, 224, 288)),
+    (row("where", T((8,)), T((5, 8)), T((5, 8))), "first row"),
+    (row("where", T((5, 8)), T((8,)), 1.0), "first row"),
+    (row("conv2d", **ONE_LINE), "noise"),
     (row("softplus", T((5, 8))), "0 below -5"),
     (row("pow", T((5, 8)), T((5, 8))), "wrong for zeros"),
     (row("pow", T((5, 8), FLOAT32), -1.5), "gives NaN"),

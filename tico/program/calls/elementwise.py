@@ -154,12 +154,20 @@ def atan2(y: Spec, x: Spec) -> Spec:
     return broadcast(y, x)
 
 
+def misread_rows(*operands: Spec | float) -> list[Spec]:
+    """`where` takes the length of a vector for its height too, and so does not repeat it down a matrix."""
+    specs = [x for x in operands if isinstance(x, Spec)]
+    has_height = any(x.rank > 1 and x.shape[-2] > 1 for x in specs)
+    return [x for x in specs if has_height and x.rank == 1 and x.shape[0] > 1]
+
+
 @declares("ttnn.where", path=_elementwise_path, **_ELEMENTWISE, priced_as="arithmetic")
 def where(condition: Spec, if_true: Spec | float, if_false: Spec | float) -> Spec:
     require_dtype(NUMBERS, condition, if_true, if_false)
     dtypes = {x.dtype for x in (condition, if_true, if_false) if isinstance(x, Spec)}
     refuse_unless(len(dtypes) == 1, "needs the condition and both values in one dtype")
     _require_scalars_fit(condition, if_true, if_false)
+    refuse_unless(not misread_rows(condition, if_true, if_false), "applies a vector only to the first row of a matrix")
     has_tensor = isinstance(if_true, Spec) or isinstance(if_false, Spec)
     refuse_unless(has_tensor or condition.dtype.is_float, "makes floats of two integer scalars")
     return broadcast(condition, if_true, if_false)

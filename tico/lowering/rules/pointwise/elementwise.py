@@ -12,7 +12,7 @@ from tico.lowering.rules.integers import narrowed, require_int32
 from tico.lowering.select.lowerer import Lowerer
 from tico.lowering.select.registry import composes, lowers
 from tico.program.calls import refuse_unless
-from tico.program.calls.elementwise import UNARY_NAMES
+from tico.program.calls.elementwise import UNARY_NAMES, misread_rows
 from tico.program.specs import BFLOAT16, FLOAT32, LARGEST_BFLOAT16, TILE, Spec, TtnnObject, unary
 from tico.program.steps import DeviceTensor
 
@@ -113,7 +113,9 @@ def select(tt: Lowerer, condition: Value, a: Value, b: Value) -> DeviceTensor:
     require_int32(a, b)
     if tt.is_wide and tt.formats.of(tt.result) is BFLOAT16:  # nan_to_num's largest float32 would round to infinity
         a, b = (_within_bfloat16(tt.g, x) for x in (a, b))
-    return tt.where(*tt.alike(condition, a, b, dtype=tt.format(a)))
+    operands = tt.alike(condition, a, b, dtype=tt.format(a))
+    misread = misread_rows(*(x.spec for x in operands))
+    return tt.where(*(tt.tiles(x, shape=(1, *x.shape)) if x.spec in misread else x for x in operands))
 
 
 def _within_bfloat16(g: Builder, x: Value) -> Value:

@@ -18,12 +18,15 @@ from tico.program.specs import BFLOAT16, FLOAT32, TtnnObject
 _SUMS = ("add", "subtract", "rsub")
 _COMPARISONS = ("eq", "ne", "ge", "gt", "le", "lt")
 _SCALAR_IS_A_TILE = {*_SUMS, *_COMPARISONS, "multiply", "divide"}
+_COMPARING = "clamp elu hardsigmoid hardswish hardtanh leaky_relu maximum minimum relu sigmoid silu softplus".split()
+"""These take a NaN for an infinity in float32 too."""
 
 
 def _operands(launch: Launch, args: Sequence[Any]) -> list[Any]:
     def operand(x: Any, is_short: bool) -> Any:
         if isinstance(x, Tensor):
-            return without_nan(x) if is_short and launch.name not in _COMPARISONS else x
+            loses_nan = launch.name in _COMPARING or (is_short and launch.name not in _COMPARISONS)
+            return without_nan(x) if loses_nan else x
         if launch.name in _SCALAR_IS_A_TILE:
             return rounded(torch.tensor(x, dtype=torch.float32, device="cpu"), BFLOAT16 if is_short else FLOAT32)
         return x

@@ -87,6 +87,13 @@ def _softplus(x: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     return F.softplus(x, beta, threshold) + error.masked_fill_(distance > _SOFTPLUS_REACH, 0) / beta
 
 
+def _power(base: Tensor, exponent: Tensor | float) -> Tensor:
+    """It has no special cases. Each gives something else than it should, which stands for whatever the kernel gives."""
+    power, exponent = _scattered(base.double().pow(exponent), base, 4.5e-8), torch.as_tensor(exponent, device="cpu")
+    is_special = ~base.isfinite() | exponent.isnan() | ((base == 1) & exponent.isinf())
+    return power.where(~is_special, torch.where(power.isnan(), math.inf, math.nan))
+
+
 def _cut(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """For kernels that do not round before they store."""
     return lambda *args, **options: truncated(function(*args, **options).float(), BFLOAT16_BITS)
@@ -126,6 +133,6 @@ IN_FLOAT32: dict[str, Callable[..., Tensor]] = {
     **_IN_EVERY_FORMAT,
     "erf": _erf,
     "gelu": _gelu,
-    "pow": lambda a, b: _scattered(a.double().pow(b), a, 4.5e-8),
+    "pow": _power,
     "softplus": _softplus,
 }

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tico.devices.ttnn.emulator.kernels.engine import BFLOAT16_BITS, TF32_BITS, Engine, truncated
+from tico.devices.ttnn.emulator.kernels.engine import BFLOAT16_BITS, TF32_BITS, Engine, truncated, without_nan
 from tico.devices.ttnn.emulator.kernels.functions import fast_exp
 from tico.devices.ttnn.emulator.kernels.table import Launch, models
 from tico.program.specs import BFLOAT16, FLOAT32, TILE_SIZE, TtnnObject, round_up
@@ -55,6 +55,11 @@ def softmax(
     result = engine.multiply(powers, engine.held(1 / engine.total(powers, dim)))
     # The matrix engine takes -inf for a number, so a row of it is uniform, with its tile padding.
     return launch.packed(result.masked_fill_(largest == -torch.inf, 1 / round_up(x.shape[dim])))
+
+
+@models("max", "min")
+def extreme(launch: Launch, x: Tensor, *args: Any, **options: Any) -> Tensor:
+    return launch.meaning(without_nan(x), *args, **options)
 
 
 @models("sum", "mean")
