@@ -18,7 +18,8 @@ from tico.program.specs import BFLOAT16, FLOAT32, TtnnObject
 _SUMS = ("add", "subtract", "rsub")
 _COMPARISONS = ("eq", "ne", "ge", "gt", "le", "lt")
 _SCALAR_IS_A_TILE = {*_SUMS, *_COMPARISONS, "multiply", "divide"}
-_COMPARING = "clamp elu hardsigmoid hardswish hardtanh leaky_relu maximum minimum relu sigmoid silu softplus".split()
+_COMPARING = {"clamp", "hardtanh", "maximum", "minimum", "relu", "leaky_relu", "elu", "softplus"}
+_COMPARING |= {"hardsigmoid", "hardswish", "sigmoid", "silu"}
 """These take a NaN for an infinity in float32 too."""
 
 
