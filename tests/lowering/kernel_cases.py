@@ -130,7 +130,7 @@ def of_a_vector(v):
 
 
 def every_pair():
-    bases = tensor([0, 1, -1, -1.5, 2, 0.5, inf, -inf, 1e20, nan])
+    bases = tensor([0, 1, -1, -1.5, 2, 0.5, inf, -inf, 1e25, nan])
     return torch.pow, bases[:, None], tensor([0, -0.0, 1, -1, 2, 3, -2, 0.5, 1e6, 40001, inf, -inf, nan])
 
 

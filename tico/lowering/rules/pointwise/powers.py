@@ -1,4 +1,4 @@
-"""Powers. ttnn.pow takes no integers, and is right only in float32 for a base that is finite and not negative."""
+"""Powers. ttnn.pow takes no integers, and is right only for finite float32 operands and a base of 0 or more."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _MOST_FACTORS = 4  # each squaring doubles the error that a float has
 
 @fused()
 def POSITIVE_POWER(base: Value, exponent: Value) -> Type:
-    """POW, where the base is finite and not negative, and the exponent is no NaN."""
+    """POW, where the base is not negative, and both operands are finite."""
     return ops.POW.infer(base, exponent)  # type: ignore[return-value]
 
 
@@ -70,9 +70,15 @@ def float_power(tt: Lowerer, base: Value, exponent: Value) -> Value:
 
     is_finite = g.less(size, math.inf)
     limit = choose(g.greater(exponent, 0), size, choose(g.less(exponent, 0), g.div(1, size), one))
-    result = choose(is_finite, g.op(POSITIVE_POWER, size, exponent), limit)
+    result = g.op(POSITIVE_POWER, size, exponent)
+    may_be_infinite = exponent.data is None or not math.isfinite(exponent.data.array().sum())
+    if may_be_infinite:
+        grows = g.greater(g.mul(g.sub(size, 1), exponent), 0)
+        extreme = g.select(grows, g.constant(math.inf, base.dtype), 0)
+        result = choose(g.less(g.op(ops.ABS, exponent), math.inf), result, extreme)
+    result = choose(is_finite, result, limit)
     result = choose(g.equal(exponent, exponent), result, exponent)
-    if exponent.data is None or not math.isfinite(exponent.data.array().sum()):
+    if may_be_infinite:
         result = choose(g.equal(size, 1), one, result)
     no_root = choose(is_finite, g.constant(math.nan, base.dtype), one)
     sign = choose(is_whole(g.mul(exponent, 0.5)), one, choose(is_whole(exponent), g.op(ops.NEG, one), no_root))

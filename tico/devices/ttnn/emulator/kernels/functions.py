@@ -90,7 +90,7 @@ def _softplus(x: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
 def _power(base: Tensor, exponent: Tensor | float) -> Tensor:
     """It has no special cases. Each gives something else than it should, which stands for whatever the kernel gives."""
     power, exponent = _scattered(base.double().pow(exponent), base, 4.5e-8), torch.as_tensor(exponent, device="cpu")
-    is_special = ~base.isfinite() | exponent.isnan() | ((base == 1) & exponent.isinf())
+    is_special = ~base.isfinite() | ~exponent.isfinite()
     return power.where(~is_special, torch.where(power.isnan(), math.inf, math.nan))
 
 
