@@ -200,6 +200,7 @@ CASES = {
     "arithmetic with vectors": Case(lambda: (with_vectors, randn(10, 13).bfloat16().float(), torch.arange(13.0) - 6)),
     "functions of a vector": Case(lambda: (of_a_vector, randn(45).bfloat16().float())),
     "integer mask": Case(lambda: (lambda x, mask: x.where(mask.bool(), 0), randn(4), tensor([1, 0, -300, 2**40]))),
+    "integers as weights": Case(lambda: (lambda x, n: x * n.float(), randn(4), tensor([1, 0, -3001, 2**20]))),
     "odd inputs": Case(lambda: (classified, odd_numbers())),
     "guarded division": Case(lambda: (lambda a, b: (a / b).nan_to_num() / 2, tensor([0.0, 1, 1]), tensor([0.0, 2, 0]))),
     "NaN through comparing kernels": Case(

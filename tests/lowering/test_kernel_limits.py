@@ -134,4 +134,4 @@ def test_an_integer_mask_is_uploaded_as_truth_values():
     """The stock simulator of Wormhole runs no call that computes on int32."""
     program = program_for("integer mask")
     assert launching_calls(program) == {"where": 1}
-    assert "!= 0" in format_program(program)
+    assert ".bool()" in format_program(program)

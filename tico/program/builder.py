@@ -101,11 +101,11 @@ class Calls:
         return self.program.inputs[-1]
 
     def upload(
-        self, host: HostTensor, spec: Spec, bounds: tuple[int, int] | None = None, as_mask: bool = False
+        self, host: HostTensor, spec: Spec, bounds: tuple[int, int] | None = None, cast: str = ""
     ) -> DeviceTensor:
         """`spec.shape` may be any shape with as many elements as `host` has."""
         result = DeviceTensor(replace(spec, fill=0), host.value)
-        self.program.steps.append(Upload(host, result, bounds, self.source, as_mask))
+        self.program.steps.append(Upload(host, result, bounds, self.source, cast))
         return result
 
     def download(self, x: DeviceTensor, shape: Sequence[int], dtype: str) -> HostTensor:

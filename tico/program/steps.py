@@ -128,15 +128,15 @@ class Upload:
     result: DeviceTensor
     bounds: tuple[int, int] | None = None
     source: Any = None
-    as_mask: bool = False
-    """Whatever is not 0 becomes 1."""
+    cast: str = ""
+    """`bool` or `float`: the tensor method that first converts integers on the host."""
     permutes: tuple[tuple[tuple[int, ...], tuple[int, ...]], ...] = ()
     """Shapes that the host tensor is first given in turn, each with a new order for its dimensions."""
 
     def expression(self, host: str) -> str:
         """Python for what is uploaded, given the host tensor's name."""
         moves = "".join(f".reshape({shape}).permute({order})" for shape, order in self.permutes)
-        return f"{host}{moves}{' != 0' * self.as_mask}"
+        return f"{host}{moves}" + (f".{self.cast}()" if self.cast else "")
 
     @property
     def operands(self) -> tuple[HostTensor, ...]:

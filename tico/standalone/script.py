@@ -155,7 +155,7 @@ class Script:
 def _bounds(step: Upload) -> tuple[int, int] | None:
     """What a session checks on this upload."""
     spec, dtype = step.result.spec, getattr(torch, step.host.dtype)
-    if dtype is torch.bool or step.as_mask or (dtype.is_floating_point and spec.dtype.is_float):
+    if dtype is torch.bool or step.cast or (dtype.is_floating_point and spec.dtype.is_float):
         return None
     lowest, highest = exact_range(spec)
     low, high = step.bounds or (lowest, highest)

@@ -281,7 +281,7 @@ class Executor:
         def prepared(data: torch.Tensor) -> torch.Tensor:
             for shape, order in step.permutes:
                 data = data.reshape(shape).permute(order)
-            return convert(data != 0 if step.as_mask else data)
+            return convert(getattr(data, step.cast)() if step.cast else data)
 
         return lambda slots: each(prepared, slots[source])
 

@@ -126,8 +126,10 @@ def _within_bfloat16(g: Builder, x: Value) -> Value:
 @lowers(ops.CAST, layout=TILE)
 def cast(tt: Lowerer, x: Value, *, dtype: DType) -> DeviceTensor:
     host = tt.host_of(x)
-    if host is not None and dtype is DType.BOOL and x.dtype.is_integer:  # an attention mask: no call need read int32
-        return tt.upload(host, Spec(x.static_shape or (1,), tt.format(tt.result), TILE), as_mask=True)
+    if host is not None and x.dtype.is_integer and dtype in (DType.BOOL, DType.FLOAT32):
+        # As an attention mask is: the host converts it, and no call need read int32.
+        spec = Spec(x.static_shape or (1,), tt.format(tt.result), TILE)
+        return tt.upload(host, spec, cast="bool" if dtype is DType.BOOL else "float")
     # What comes from the host still has every digit, and an integer needs them all.
     is_exact = dtype.is_integer and x.dtype.is_float and host is not None
     (tensor,) = tt.alike(x, dtype=FLOAT32 if is_exact else None)
