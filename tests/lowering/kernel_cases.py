@@ -162,6 +162,11 @@ CASES = {
     "average of 256 channels": Case(lambda: pooled(256, 28, 2)),
     "average of 160 channels with padding": Case(lambda: pooled(160, 28, 3, 2, 1)),
     "average of 36 pixels": Case(lambda: pooled(256, 28, 6, 6)),
+    "pool of 72 channels": Case(lambda: (nn.AvgPool2d(4, ceil_mode=True), randn(1, 72, 15, 15))),
+    "pools of 40 channels in tiles": Case(
+        lambda: (nn.Sequential(nn.Tanh(), nn.MaxPool2d(2), nn.AvgPool2d(2)), randn(1, 40, 16, 16))
+    ),
+    "pool of 800 channels": Case(lambda: (nn.MaxPool2d(2), randn(1, 800, 16, 16))),
     "float32 pads": Case(lambda: (pads, randn(1, 4, 5, 6)), "fp32", 0),
     "int32 pads": Case(
         lambda: (

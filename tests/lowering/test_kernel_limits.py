@@ -12,7 +12,7 @@ from tests.program.witness.decoding import POSITION
 from tests.program.witness.rows import T, row
 from tico.program.calls import Refused
 from tico.program.listing import format_program
-from tico.program.specs import BFLOAT16, DEVICE, FLOAT32, INT32, ROW_MAJOR, compute_config
+from tico.program.specs import BFLOAT16, DEVICE, FLOAT32, INT32, ROW_MAJOR, TILE, compute_config
 
 WIDE_SUMS = {"compute_kernel_config": compute_config("HiFi3")}
 
@@ -54,6 +54,7 @@ WRONG = [
     (row("where", T((8,)), T((5, 8)), T((5, 8))), "first row"),
     (row("where", T((5, 8)), T((8,)), 1.0), "first row"),
     (row("conv2d", **ONE_LINE), "noise"),
+    (row("max_pool2d", T((1, 4, 4, 72)), 1, 4, 4, 72, [2, 2], [2, 2], [0, 0], [1, 1], output_layout=TILE), "places"),
     (row("softplus", T((5, 8))), "0 below -5"),
     (row("pow", T((5, 8)), T((5, 8))), "wrong for zeros"),
     (row("pow", T((5, 8), FLOAT32), -1.5), "gives NaN"),

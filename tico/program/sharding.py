@@ -9,7 +9,7 @@ import math
 from dataclasses import dataclass, replace
 
 from tico.program.specs import TILE_SIZE, round_up
-from tico.program.target import SMALLEST, Target
+from tico.program.target import SMALLEST, TARGETS, Target
 
 HEIGHT, BLOCK, WIDTH = "HEIGHT_SHARDED", "BLOCK_SHARDED", "WIDTH_SHARDED"
 BUDGET = 1_000_000
@@ -34,6 +34,16 @@ def shard(rows: int, channels: int, scheme: str, target: Target) -> tuple[int, i
     if scheme == WIDTH:
         return round_up(rows), _share(channels, down * across)
     return _share(rows, down), _share(channels, across)
+
+
+def splits_into_tiles(channels: int) -> bool:
+    """Whether a pool that spreads the channels over the cores of any board gives each core whole tiles of them.
+
+    It counts the cores by tiles, but then deals the channels out evenly, in steps of 8.
+    """
+    shares = (_share(channels, cores) for target in TARGETS for cores in (*target.grid, math.prod(target.grid)))
+    counts = ((share, math.ceil(channels / share)) for share in shares)
+    return all(cores == 1 or round_up(math.ceil(channels / cores), 8) == share for share, cores in counts)
 
 
 @dataclass(frozen=True)

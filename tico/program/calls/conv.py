@@ -21,7 +21,7 @@ from tico.program.calls.table import (
     require_rows,
     tiles_of,
 )
-from tico.program.sharding import BLOCK, HEIGHT, Window, shard
+from tico.program.sharding import BLOCK, HEIGHT, Window, shard, splits_into_tiles
 from tico.program.specs import (
     BFLOAT8_B,
     BFLOAT16,
@@ -75,6 +75,11 @@ def averages_fit(channels: int, kernel: Sizes, compute_config: TtnnObject | None
     """An average over 32 pixels or fewer takes up to 8 tiles of channels at a time, whatever the register holds."""
     at_a_time = 4 if math.prod(kernel) > TILE_SIZE else 8
     return min(math.ceil(channels / TILE_SIZE), at_a_time) <= destination_tiles(compute_config)
+
+
+def pools_into_tiles(x: Spec) -> bool:
+    """Whether a pool of `x` may give tiles. It keeps the shards that `x` has, and otherwise makes its own."""
+    return (x.layout is TILE and not x.memory.is_interleaved) or splits_into_tiles(x.shape[-1])
 
 
 def _window(
@@ -211,6 +216,7 @@ def max_pool2d(
     ends = (batch_size, input_h, input_w, channels), (batch_size, *counts, channels)
     window = _window(x, *ends, kernel_size, stride, dilation, padding)
     refuse_unless(x.memory is not Memory.DRAM or window.pool_can_be_sliced, _NO_SLICES)
+    refuse_unless(output_layout is ROW_MAJOR or pools_into_tiles(x), "puts these channels in the wrong places of tiles")
     shape = (1, 1, batch_size * math.prod(counts), channels)
     return Spec(shape, BFLOAT16, output_layout, Memory.PICKED)
 

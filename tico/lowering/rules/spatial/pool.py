@@ -16,7 +16,7 @@ from tico.lowering.rules.spatial.windows import Padding, image_for, pad_image, w
 from tico.lowering.select.lowerer import Lowerer, Sizes
 from tico.lowering.select.registry import lowers
 from tico.program.calls import refuse_unless
-from tico.program.calls.conv import averages_fit, window_counts
+from tico.program.calls.conv import averages_fit, pools_into_tiles, window_counts
 from tico.program.sharding import BLOCK, HEIGHT, POOL_BUFFERS, Window
 from tico.program.specs import BFLOAT16, ROW_MAJOR, TILE
 from tico.program.steps import DeviceTensor
@@ -133,9 +133,10 @@ def _pool(tt: Lowerer, function: str, x: Value, window: Window, *args: Any, **op
     fits = all(window.fits(scheme, POOL_BUFFERS) for scheme in schemes)
     need = max(map(window.tensor_bytes, schemes)) + POOL_BUFFERS if fits else None
     image = image_for(tt, x, window, need)
-    options |= {"ceil_mode": ceil_mode, "output_layout": TILE if fits else ROW_MAJOR, "config_tensor_in_dram": True}
+    stays = fits and pools_into_tiles(image.spec)
+    options |= {"ceil_mode": ceil_mode, "output_layout": TILE if stays else ROW_MAJOR, "config_tensor_in_dram": True}
     pooled = tt.call(
         function, image, *window.image, list(window.kernel), list(window.stride), padding, *args, **options
     )
     # ttnn may keep in L1 what the estimate did not, and what it does slice comes back unflattened.
-    return pooled if fits else tt.reshape(tt.get(pooled), pooled.shape)
+    return pooled if stays else tt.reshape(tt.get(pooled), pooled.shape)
