@@ -58,7 +58,7 @@ def measure(name):
         *(name, parallel, batch, hosted, report["launches"], reduces),
         *(f"{report['weight_bytes'] / 1e6:.1f}", "" if share is None else f"{share:.1%}", f"{pcc:.4f}"),
     )
-    return row, is_split and not hosted and pcc >= LEAST_CORRELATION
+    return row, is_split and not hosted and pcc >= LEAST_CORRELATION["bf16"]
 
 
 def main():
