@@ -71,7 +71,7 @@ def main():
             print(f"{name}\n\n{table}\n", flush=True)
             if options.models == list(ZOO):
                 write("machine", machine())
-                write(name, f"{table}\n\n{options.repeats} rounds.")
+                write(name, f"{table}\n\nRounds: {options.repeats}.")
     if arena.missed:
         print(f"Short of a target: {'; '.join(arena.missed)}", file=sys.stderr)
     return int(bool(arena.missed))

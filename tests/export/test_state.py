@@ -3,6 +3,7 @@
 import copy
 import itertools
 import random
+import runpy
 from collections import deque
 from types import SimpleNamespace
 
@@ -13,6 +14,7 @@ from torch import nn
 from torch.export import Dim
 
 import tico
+from tests.support import Function
 from tico.runtime.circle_model import open_model
 
 pytestmark = pytest.mark.filterwarnings("error::tico.errors.TicoWarning")
@@ -464,3 +466,14 @@ def test_random_modules_with_state_are_right_or_refused(seeds):
             expected = reference(x)
             torch.testing.assert_close([model(x), module(x)], [expected] * 2, msg=text)
     assert exported > len(seeds) * 0.5
+
+
+def test_the_advice_for_a_librarys_state_is_not_to_edit_it(tmp_path):
+    file = tmp_path / "site-packages" / "vendor" / "layers.py"
+    file.parent.mkdir(parents=True)
+    file.write_text("def forward(m, x):\n    m.past.append(x)\n    return sum(m.past)\n")
+    module = Function(runpy.run_path(str(file))["forward"], unused=nn.Identity()).eval()
+    module.past = []
+    with pytest.raises(tico.ExportError, match=r"(?s)self.past.*For the code in vendor") as refused:
+        tico.convert(module, (torch.ones(2),))
+    assert "pass it in" not in str(refused.value)

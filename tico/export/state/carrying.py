@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import is_concrete_int
 from torch.utils.hooks import RemovableHandle
 
 from tico.errors import ExportError
-from tico.export.state.finding import FIX, State
+from tico.export.state.finding import State, fix_for
 from tico.export.state.flow import storage_of, tensors_in
 from tico.passes.core.editing import arguments, stored_tensor, writes_in_place
 from tico.support.memory import REGISTRIES, Memory, Path, is_registered, put, value_at
@@ -96,7 +96,7 @@ def _checked(state: State, old: Tensor, new: Any) -> Tensor:
     if not is_fixed or (new.shape, new.dtype) != (old.shape, old.dtype):
         raise ExportError(
             f"forward() gives {state.name} another type, or a shape with a dynamic dimension, and a later call reads "
-            f"it.{state.line}\n{FIX}"
+            f"it.{state.line}\n{fix_for(state.line)}"
         )
     return new
 

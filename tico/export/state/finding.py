@@ -26,7 +26,7 @@ from tico.export.state.lines import Line, is_read, line_of, lines_run
 from tico.runtime.inputs import describe
 from tico.support.arguments import Examples
 from tico.support.memory import REGISTRIES, Memory, Path, is_registered, put, remembered, restored, value_at
-from tico.support.user_code import cause_of, user_line
+from tico.support.user_code import cause_of, library_advice, package_of, user_line
 
 Call = tuple[Callable[..., Any], Examples]
 
@@ -36,10 +36,17 @@ _ATTEMPTS = ((_ROUNDS, True), (_ROUNDS, False), (2, False))
 _INPUT, _RESULT = ("input", None), ("result", None)
 _MOST_NAMED = 3
 _ONCE = "If the first call only sets the model up, call it once before the export."
-FIX = (
-    "A file carries only tensors of a fixed shape and dtype from call to call. Set it to such a tensor before the "
-    "export, as with torch.zeros(), or pass it in as an argument and return its new value."
-)
+_LIMIT = "A file carries only tensors of a fixed shape and dtype from call to call."
+
+
+def fix_for(line: str) -> str:
+    """What to do about a change that is made on this line, given as a message shows it."""
+    if package := package_of(line.strip().partition(".py:")[0]):
+        return f"{_LIMIT} {library_advice(package)}"
+    return (
+        f"{_LIMIT} Set it to such a tensor before the export, as with torch.zeros(), or pass it in as an argument and "
+        "return its new value."
+    )
 
 
 @dataclass
@@ -205,7 +212,9 @@ class _Observation:
                 f"forward() changes {self.name(variable)}{how}, and a later call reads it.{self.line(variable)}"
             )
         is_settled = all(self.changed[path] not in variables for path in self.unsettled)
-        return ExportError("\n".join([*causes, *[_ONCE] * is_settled, FIX]))
+        return ExportError(
+            "\n".join([*causes, *[_ONCE] * is_settled, fix_for(self.line(variables[0]) if variables else "")])
+        )
 
     def is_repeated_by_a_file(self, calls: Sequence[Call], states: Sequence[State]) -> bool:
         """Whether the calls give the same results if each finds nothing but copies of the state."""
@@ -279,5 +288,5 @@ def find_state(module: nn.Module, calls: Sequence[Call]) -> list[State]:
     assert failure
     raise ExportError(
         f"forward() changes the module, and fails when it is called twice on these arguments to see what it keeps: "
-        f"{cause_of(failure)}{user_line(failure)}\nGive arguments that it runs on. {FIX}"
+        f"{cause_of(failure)}{user_line(failure)}\nGive arguments that it runs on. {_LIMIT}"
     ) from failure
