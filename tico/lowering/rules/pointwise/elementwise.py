@@ -15,6 +15,7 @@ from tico.program.calls import refuse_unless
 from tico.program.calls.elementwise import UNARY_NAMES, misread_rows
 from tico.program.specs import BFLOAT16, FLOAT32, LARGEST_BFLOAT16, TILE, Spec, TtnnObject, unary
 from tico.program.steps import DeviceTensor
+from tico.rewrites.match import before_reshapes
 
 _WITH_OWN_RULES = (ops.SIN, ops.COS, ops.SOFTPLUS)
 UNARY = {op: name for op, name in ops.TORCH_NAMES.items() if name in UNARY_NAMES and op not in _WITH_OWN_RULES}
@@ -123,10 +124,16 @@ def _within_bfloat16(g: Builder, x: Value) -> Value:
     return g.clamp(x, -LARGEST_BFLOAT16, LARGEST_BFLOAT16) if is_beyond else x
 
 
+def _is_only_cast(x: Value) -> bool:
+    """If another reader needs the integers, one upload and a call cost less than two uploads."""
+    return all(use.op is ops.CAST or (use.op is ops.RESHAPE and _is_only_cast(use.output)) for use in x.uses)
+
+
 @lowers(ops.CAST, layout=TILE)
 def cast(tt: Lowerer, x: Value, *, dtype: DType) -> DeviceTensor:
     host = tt.host_of(x)
-    if host is not None and x.dtype.is_integer and dtype in (DType.BOOL, DType.FLOAT32):
+    is_converted = dtype is DType.BOOL or (dtype is DType.FLOAT32 and _is_only_cast(before_reshapes(x)))
+    if host is not None and x.dtype.is_integer and is_converted:
         # As an attention mask is: the host converts it, and no call need read int32.
         spec = Spec(x.static_shape or (1,), tt.format(tt.result), TILE)
         return tt.upload(host, spec, cast="bool" if dtype is DType.BOOL else "float")
