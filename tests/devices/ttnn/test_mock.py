@@ -123,6 +123,7 @@ def test_without_a_card_the_error_says_what_is_needed(mlp):
 def test_an_untested_ttnn_gets_a_warning(mlp, mock, monkeypatch):
     monkeypatch.setattr(importlib.metadata, "version", lambda name: "9.9.9")
     monkeypatch.setattr(mock, "ttnn", None)
+    monkeypatch.setattr(mock, "ttnn_version", mock.ttnn_version)  # later tests share this device
     with pytest.warns(TicoWarning, match="ttnn 9.9.9 is not tested"):
         tico.load(mlp, device="mock").close()
 
