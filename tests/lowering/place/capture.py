@@ -4,8 +4,7 @@ import re
 from typing import NamedTuple
 
 import tico
-from tico.program.calls import FUNCTIONS
-from tico.program.calls.table import specs_of
+from tico.program.calls.table import buffer_bytes
 from tico.program.steps import map_tensors
 
 
@@ -53,9 +52,7 @@ def captured(device, call):
 
 
 def declared_bytes(call):
-    function, (args, kwargs) = FUNCTIONS[call.function], specs_of((call.args, call.kwargs))
-    is_interleaved = all(x.memory.is_interleaved for x in call.operands)
-    return function.buffer_bytes(*args, **function.own_arguments(kwargs)) if is_interleaved else None
+    return buffer_bytes(call) if all(x.memory.is_interleaved for x in call.operands) else None
 
 
 def run_on_the_mock(module, inputs, **options):

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tico.program.calls import FUNCTIONS
-from tico.program.calls.table import specs_of, tiles_of
+from tico.program.calls.table import buffer_bytes, tiles_of
 from tico.program.cost.launches import cycles_of_call
 from tico.program.specs import TILE_SIZE
 from tico.program.steps import Call
@@ -17,8 +16,7 @@ _QUERY_TILES, _KEY_TILES = (1, 2, 4), (1, 2, 4, 8)
 def tune(call: Call, room: int, target: Target) -> None:
     queries, keys = (tiles_of(x.shape[2]) for x in call.args[:2])
     choices = [_with_chunks(call, q, k) for q in _QUERY_TILES if q <= queries for k in _key_tiles(call, keys)]
-    need = FUNCTIONS[call.function].buffer_bytes
-    fitting = [choice for choice in choices if (need(*specs_of(choice.args), **specs_of(choice.kwargs)) or 0) <= room]
+    fitting = [choice for choice in choices if (buffer_bytes(choice) or 0) <= room]
     call.kwargs = min(fitting, key=lambda choice: cycles_of_call(choice, target), default=call).kwargs
 
 

@@ -14,7 +14,7 @@ from dataclasses import replace
 
 from tico.program.buffers import Buffers
 from tico.program.calls import FUNCTIONS, shared_operand
-from tico.program.calls.table import specs_of
+from tico.program.calls.table import buffer_bytes, tile_bytes
 from tico.program.cost.streams import tiles_in
 from tico.program.specs import BFLOAT8_B, BFLOAT16, DRAM, L1, TILE, Memory, Spec
 from tico.program.steps import Call, DeviceTensor, Program, Step
@@ -107,10 +107,7 @@ def _allocate(call: Call, allocator: _Allocator, span_for: Callable[[DeviceTenso
 
 def _need(step: Step) -> float:
     """A step whose buffers are not known gets all of L1, and so does a download, which may follow a trace."""
-    if not isinstance(step, Call):
-        return math.inf
-    function, (args, kwargs) = FUNCTIONS[step.function], specs_of((step.args, step.kwargs))
-    need = function.buffer_bytes(*args, **function.own_arguments(kwargs))
+    need = buffer_bytes(step) if isinstance(step, Call) else None
     return math.inf if need is None else need
 
 
@@ -123,4 +120,4 @@ def _may_move(x: Spec) -> bool:
 
 
 def _bytes_on_a_core(x: Spec, target: Target) -> int:
-    return math.ceil(tiles_in(x) / math.prod(target.grid)) * (x.nbytes // tiles_in(x))
+    return math.ceil(tiles_in(x) / math.prod(target.grid)) * tile_bytes(x)

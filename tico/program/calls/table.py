@@ -159,6 +159,12 @@ def shared_operand(call: Call) -> DeviceTensor | None:
     return written
 
 
+def buffer_bytes(call: Call) -> int | None:
+    """What its declaration says that its circular buffers take of a core's L1, if that is known."""
+    function, (args, kwargs) = FUNCTIONS[call.function], specs_of((call.args, call.kwargs))
+    return function.buffer_bytes(*args, **function.own_arguments(kwargs))
+
+
 def require_tiles(*operands: Any) -> None:
     specs = [x for x in operands if isinstance(x, Spec)]
     refuse_unless(all(x.layout is TILE for x in specs), "needs tile layout")
