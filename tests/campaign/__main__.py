@@ -13,7 +13,7 @@ from tests.campaign.cases import all_cases
 from tests.campaign.journal import Journal, write_ledger
 from tests.campaign.runner import run_cases
 from tico import TicoError
-from tico.program.ledger.confirmed import FILE
+from tico.program.ledger.confirmed import FILE, entries
 from tico.program.target import ARCHITECTURES
 
 
@@ -25,7 +25,7 @@ def main():
     parser.add_argument("--scale", type=float, default=1, help="multiplies the number of random models")
     parser.add_argument("--again", choices=["failed", "all"], help="also run these cases of the journal")
     parser.add_argument("--seconds", type=float, default=1800, help="a case that takes longer counts as a hang")
-    parser.add_argument("--write", action="store_true", help="then replace the ledger with what the journal confirms")
+    parser.add_argument("--write", action="store_true", help="then add what the journal confirms to the ledger")
     options = parser.parse_args()
     journal = Journal(options.journal)
 
@@ -41,7 +41,7 @@ def main():
     journal = Journal(options.journal)  # with what another campaign has added
     print("\n".join(journal.summary()))
     if options.write:
-        write_ledger(journal.entries(), FILE)
+        write_ledger(journal.added_to(entries()), FILE)
     return any(record["status"] != "passed" for record in journal.records.values())
 
 

@@ -54,6 +54,15 @@ class Journal:
             if not any(call["failure"] for call in found)
         ]
 
+    def added_to(self, ledger):
+        """The ledger's entries and the journal's, each kind with its worst errors. One that has failed leaves."""
+        records = self.records.values()
+        failed = {(r["arch"], r["ttnn"], call["kind"]) for r in records for call in r["calls"] if call["failure"]}
+        kinds = defaultdict(list)
+        for entry in (*ledger, *self.entries()):
+            kinds[entry.chip, entry.ttnn, entry.kind].append(entry)
+        return [Entry(*map(max, zip(*found))) for key, found in sorted(kinds.items()) if key not in failed]
+
     def summary(self):
         counts, entries = Counter((arch, r["status"]) for (arch, _), r in self.records.items()), self.entries()
         lines = [f"{arch}: {count} {status}" for (arch, status), count in sorted(counts.items())]
