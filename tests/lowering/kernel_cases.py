@@ -51,6 +51,13 @@ def pooled(channels, side, *window):
     return nn.Sequential(nn.Conv2d(32, channels, 3, padding=1), nn.AvgPool2d(*window)), randn(1, 32, side, side)
 
 
+def turned(*shape, table):
+    def forward(m, x):
+        return torch.view_as_real(torch.view_as_complex(x.exp().unflatten(-1, (-1, 2))) * m.turn).flatten(-2)
+
+    return Net(forward, turn=torch.polar(torch.ones(table), 3 * randn(table))), randn(shape)
+
+
 def decoding(size, heads=4, key_heads=2, room=64):
     def step(m, q, k, v, position):
         keys, values = m.k.index_copy_(2, position, k), m.v.index_copy_(2, position, v)
@@ -199,6 +206,10 @@ CASES = {
     "NaN from logarithms near 1": Case(lambda: (lambda x: [classified(y)[:2] for y in near_one(x)], beyond_one())),
     "powers of every pair": Case(every_pair, each=True),
     "fixed powers": Case(lambda: (fixed_powers, tensor([0, 1, -1.5, 3, 2.0**70, inf])), "fp32", 1e-5, each=True),
+    "rotary pairs in part of a tile": Case(lambda: turned(1, 2, 6, 8, table=(6, 4))),
+    "rotary pairs": Case(lambda: turned(1, 2, 40, 64, table=(40, 32))),
+    "rotary pairs in each head": Case(lambda: turned(2, 2, 40, 128, table=(2, 1, 40, 64))),
+    "rotary pairs in a long head": Case(lambda: turned(1, 2, 40, 256, table=(40, 128))),
     "large angles": Case(angles, bound=1e-3, each=True),
     "choices by vectors": Case(lambda: (choices_by_vectors, randn(2, 40, 13), randn(13))),
     "float32 choices by vectors": Case(lambda: (choices_by_vectors, randn(10, 45), randn(45)), "fp32", 0),

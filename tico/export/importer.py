@@ -13,6 +13,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from tico.errors import ExportError
 from tico.export.capture.sources import package_behind, source_of
 from tico.export.conditions import conditions_of
+from tico.export.converters.complex_numbers import pairs
 from tico.export.registry import CONVERTERS, Converting, Unsupported, dtype_of, require
 from tico.export.signature import constant, parameters_of, tensor_names, to_tree
 from tico.export.snapshots import Snapshots
@@ -67,7 +68,7 @@ class _Importer:
 
     def type_of(self, fake: Tensor) -> Type:
         require(fake.layout is torch.strided, "sparse tensors are not supported")
-        return Type(tuple(map(self.symbols.dim, fake.shape)), dtype_of(fake.dtype))
+        return Type(tuple(map(self.symbols.dim, fake.shape)), dtype_of(fake.dtype.to_real()))
 
     def placeholder(self, node: fx.Node, spec: Any) -> Any:
         fake = node.meta.get("val")
@@ -80,12 +81,20 @@ class _Importer:
             require(not isinstance(fake, torch.SymInt), "an int argument cannot be dynamic; pass it as a tensor")
             self.input_leaves.append(constant(getattr(spec.arg, "value", fake)))
             return self.input_leaves[-1].value
+        require(not fake.is_complex(), pairs.COMPLEX_INPUT)
         self.input_leaves.append(Tree("tensor", len(self.inputs)))
         self.inputs[node.name] = Value(tuple(map(self.symbols.declare, fake.shape)), dtype_of(fake.dtype))
         return self.inputs[node.name]
 
-    def stored(self, name: str) -> Value:
+    def stored(self, name: str) -> Value | pairs.Complex:
         tensor = stored_tensor(self.program, name)
+        if not tensor.is_complex():
+            return self.stored_real(name, tensor)
+        require(storage_key(tensor)[0] not in self.changed_memory, pairs.COMPLEX_STATE)
+        whole = tensor.detach().resolve_conj()
+        return pairs.Complex(self.stored_real(f"{name}.real", whole.real), self.stored_real(f"{name}.imag", whole.imag))
+
+    def stored_real(self, name: str, tensor: Tensor) -> Value:
         data = self.snapshots.of(tensor)
         if name not in self.changed:
             is_shared = storage_key(tensor)[0] in self.changed_memory
@@ -98,8 +107,7 @@ class _Importer:
         if isinstance(item, list | tuple):
             return [self.argument(part) for part in item]
         if isinstance(item, torch.dtype):
-            return dtype_of(item)
-        require(not isinstance(item, complex), "Circle has no complex arithmetic")
+            return dtype_of(item.to_real())
         value = self.values[item] if isinstance(item, fx.Node) else item
         if value is _Missing:
             raise _FollowsRefusal
@@ -128,13 +136,12 @@ class _Importer:
         several = isinstance(fake, list | tuple)
         self.g.call, self.g.source = node, source_of(node)
         self.g.results = [self.type_of(x) if isinstance(x, Tensor) else None for x in as_tuple(fake)]
-        made = CONVERTERS[target](self.g, *args, **kwargs)
+        made = pairs.converter_of(node)(self.g, *args, **kwargs)
         for place, (value, expected) in enumerate(zip(made if several else [made], self.g.results, strict=True)):
             if expected is not None and (not several or self.g.wanted(place)):
-                fits = (
-                    isinstance(value, Value)
-                    and value.dtype is expected.dtype
-                    and same_shape(value.shape, expected.shape)
+                fits = pairs.is_complex(value) == pairs.is_complex(as_tuple(fake)[place]) and all(
+                    isinstance(part, Value) and part.dtype is expected.dtype and same_shape(part.shape, expected.shape)
+                    for part in pairs.real_parts(value)
                 )
                 if not fits:
                     raise Unsupported(f"PyTorch gives {expected}, and its converter {getattr(value, 'type', value)}")
@@ -155,7 +162,7 @@ class _Importer:
         try:
             if isinstance(fake, list | tuple):
                 return [self.stand_in(part) for part in fake]
-            return Value(*self.type_of(fake)) if isinstance(fake, Tensor) else _Missing
+            return Value(*self.type_of(fake)) if isinstance(fake, Tensor) and not fake.is_complex() else _Missing
         except Unsupported:
             return _Missing
 
@@ -174,6 +181,8 @@ class _Importer:
                 if not isinstance(refusal, _FollowsRefusal):
                     self.refusals.append((node, str(refusal)))
                 self.values[node] = self.stand_in(node.meta.get("val"))
+        returned = [item for item in node.all_input_nodes if isinstance(self.values[item], pairs.Complex)]
+        self.refusals += [(item, pairs.COMPLEX_RESULT) for item in returned]
         if self.refusals:
             raise ExportError(_listing(self.refusals))
 

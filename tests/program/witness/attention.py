@@ -17,7 +17,23 @@ def rotated(x, cos, sin, **_):
     return x * cos + F.pad(-imaginary, (0, real.shape[-1])) * sin + F.pad(real, (real.shape[-1], 0)) * sin
 
 
+def rotated_by_matrix(x, cos, sin, matrix, **_):
+    tiles = F.pad(x, (0, -x.shape[-1] % 32)).unflatten(-1, (-1, 32))
+    return x * cos + (tiles @ matrix[0, 0]).flatten(-2)[..., : x.shape[-1]] * sin
+
+
 ROWS = [
+    *(
+        row(
+            "rotary_embedding_llama",
+            T((1, 3, 50, n)),
+            *[T((1, heads, 50, n))] * 2,
+            T((1, 1, 32, 32)),
+            reference=rotated_by_matrix,
+            **CONFIG,
+        )
+        for heads, n in ((1, 64), (3, 40))
+    ),
     *(
         row("rotary_embedding_hf", T((1, 3, 50, n)), T((1, 1, 50, n)), T((1, 1, 50, n)), reference=rotated, **CONFIG)
         for n in (32, 64)

@@ -18,7 +18,7 @@ def assertion(g: Converting, *args: Any, **kwargs: Any) -> None:
 
 
 @converts(*overloads("alias alias_copy clone contiguous detach detach_ lift_fresh lift_fresh_copy"))
-@converts(*overloads("positive resolve_conj resolve_neg conj_physical"))
+@converts(*overloads("positive resolve_conj resolve_neg"))
 def same(g: Converting, x: Value, *, memory_format: Any = None) -> Value:
     return x
 

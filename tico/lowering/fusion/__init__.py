@@ -19,6 +19,7 @@ from tico.lowering.fusion.qkv import fuse_qkv
 from tico.lowering.fusion.query_scale import scale_query_weights
 from tico.lowering.fusion.residual import fuse_residual
 from tico.lowering.fusion.rotary import fuse_rotary
+from tico.lowering.fusion.rotary_pairs import fuse_rotary_pairs
 from tico.lowering.fusion.sequence_first import merge_batch_first, project_batch_first, split_batch_from_heads
 from tico.lowering.fusion.transposes import (
     apply_before_transpose,
@@ -29,6 +30,7 @@ from tico.lowering.fusion.transposes import (
 from tico.lowering.select.nonfinite import tested_values
 from tico.rewrites.constants.fold_scale_and_shift import fuse_into_weights
 from tico.rewrites.constants.folding import fold_lazily
+from tico.rewrites.movement.merge_movement import merge_movement
 from tico.rewrites.patterns.attention import fuse_attention
 from tico.rewrites.patterns.attention_operands import absorb_scale, drop_known_mask, group_queries
 from tico.rewrites.patterns.fixed_gather import drop_gather_in_order
@@ -72,7 +74,7 @@ def fuse(graph: Graph, precision: str) -> None:
     kept = {fuse_attention: tested, windows_to_linear: tested | Digits(graph).needed}
     stages = [
         [_except_for(rule, kept[rule]) if rule in kept else rule for rule in PATTERNS],
-        [make_mask_relative, fuse_into_weights, fuse_rotary, split_batch_from_heads],
+        [make_mask_relative, fuse_into_weights, fuse_rotary, fuse_rotary_pairs, merge_movement, split_batch_from_heads],
         [project_batch_first, merge_batch_first, transpose_before_constants],
         [find_heads, *([] if precision == "fp32" else _FOR_ATTENTION_KERNEL)],
         [fuse_qkv, *decoding, merge_heads, apply_before_transpose, merge_transposes, fuse_activation, fuse_residual],

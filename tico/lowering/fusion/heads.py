@@ -5,10 +5,11 @@ from __future__ import annotations
 from tico.ir import Builder, Node, Type, Value, ops, rewrites
 from tico.ir.ops.declare import fused
 from tico.lowering.fusion.rotary import ROTARY
+from tico.lowering.fusion.rotary_pairs import ROTARY_PAIRS
 from tico.lowering.fusion.views import REARRANGEMENTS, heads_side_by_side, view_of
 
 # What models do to heads between the projection and the attention.
-_ON_THE_WAY = (ROTARY, ops.RMS_NORM, ops.LAYER_NORM, ops.CONCATENATION, ops.DYNAMIC_UPDATE_SLICE, ops.PAD)
+_ON_THE_WAY = (ROTARY, ROTARY_PAIRS, ops.RMS_NORM, ops.LAYER_NORM, ops.CONCATENATION, ops.DYNAMIC_UPDATE_SLICE, ops.PAD)
 
 
 @fused()

@@ -5,6 +5,7 @@ from __future__ import annotations
 from tico.ir import Builder, Node, Value, ops, rewrites
 from tico.lowering.fusion.heads import HEADS, project, projection_of
 from tico.lowering.fusion.rotary import ROTARY
+from tico.lowering.fusion.rotary_pairs import ROTARY_PAIRS
 
 
 @rewrites(ops.ATTENTION)
@@ -16,7 +17,7 @@ def scale_query_weights(g: Builder, node: Node) -> Value | None:
     """
     q, *others = node.inputs
     scale = node.attrs["scale"]
-    rotary = q.made_by(ROTARY, alone=True)
+    rotary = q.made_by(ROTARY, ROTARY_PAIRS, alone=True)
     heads = (rotary.inputs[0] if rotary else q).made_by(HEADS, alone=True)
     if len(others) < 3 or scale == 1 or heads is None or q in others or not (projection := projection_of(g, heads)):
         return None

@@ -5,16 +5,20 @@ from __future__ import annotations
 import math
 from functools import partial
 
+import numpy as np
+
 from tico.ir import Builder, DType, Value, ops
 from tico.lowering.fusion.heads import HEADS, MERGE_HEADS
 from tico.lowering.fusion.large_masks import finite_mask
 from tico.lowering.fusion.qkv import SPLIT_HEADS
 from tico.lowering.fusion.rotary import ROTARY
+from tico.lowering.fusion.rotary_pairs import ROTARY_PAIRS
 from tico.lowering.rules.norm import NORMS
 from tico.lowering.select.lowerer import Lowerer
 from tico.lowering.select.registry import composes, lowers
 from tico.program.calls import refuse_unless, shared_operand
 from tico.program.calls.attention import HIDDEN
+from tico.program.calls.table import FLOAT32_DESTINATION_TILES
 from tico.program.specs import BFLOAT8_B, BFLOAT16, TILE, TILE_SIZE, TtnnObject, round_up
 from tico.program.steps import Call, DeviceTensor, Tensor
 
@@ -25,6 +29,7 @@ HEADS_FIRST = (0, 2, 1, 3)
 _SINK = -(2.0**95)
 _LARGEST_HEAD = 1024
 _CHUNK_ELEMENTS = 256 * 64
+_QUARTER_TURNS = np.kron(np.eye(TILE_SIZE // 2), [[0, 1], [-1, 0]])[None, None]
 
 
 @lowers(ops.ATTENTION, layout=TILE)
@@ -161,3 +166,28 @@ def rotate_halves(g: Builder, x: Value, cos: Value, sin: Value) -> Value:
     half = x.shape[3] // 2
     rotated = g.concat([g.op(ops.NEG, g.narrow(x, 3, half, half)), g.narrow(x, 3, 0, half)], 3)
     return g.add(g.mul(x, cos), g.mul(rotated, sin))
+
+
+@lowers(ROTARY_PAIRS, layout=TILE)
+def rotary_pairs(tt: Lowerer, x: Value, cos: Value, sin: Value) -> DeviceTensor:
+    """The batch counts as more heads, which share their tables or have one each."""
+    batch, heads, length, size = x.static_shape
+    outer = (1, 1) if cos.shape[:2] == sin.shape[:2] == (1, 1) else (batch, heads)
+    tables = (
+        tt.once(("table", table, outer, length, size), partial(tt.g.broadcast_to, table, (*outer, length, size)))
+        for table in (cos, sin)
+    )
+    is_long = size > FLOAT32_DESTINATION_TILES * TILE_SIZE
+    return tt.rotary_embedding_llama(
+        tt.tiles(x, shape=(1, batch * heads, length, size)),
+        *(tt.tiles(table, shape=(1, math.prod(outer), length, size)) for table in tables),
+        tt.g.constant(_QUARTER_TURNS, DType.FLOAT32),
+        compute_kernel_config=tt.formats.narrow_compute if is_long else tt.formats.compute,
+    )
+
+
+@composes(ROTARY_PAIRS)
+def rotate_neighbours(g: Builder, x: Value, cos: Value, sin: Value) -> Value:
+    pairs = g.reshape(x, (-1, 2))
+    turned = g.concat([g.op(ops.NEG, g.narrow(pairs, 1, 1, 1)), g.narrow(pairs, 1, 0, 1)], 1)
+    return g.add(g.mul(x, cos), g.mul(g.reshape(turned, x.shape), sin))

@@ -158,3 +158,28 @@ def rotary_embedding_hf(
     )
     refuse_unless(x.shape[3] == TILE_SIZE or x.shape[3] % (2 * TILE_SIZE) == 0, "needs heads of 32 or a multiple of 64")
     return x.like()
+
+
+def _pairs_path(x: Spec, cos: Spec, *others: Spec, **options: Any) -> KernelPath:
+    return {"tables for each head": cos.shape[1] > 1, "part of a tile": x.shape[3] % TILE_SIZE > 0, **head_path(x)}
+
+
+def _pairs_fill(x: Spec, *others: Spec, **options: Any) -> dict[int | str, float]:
+    """The product with the matrix reads whole rows of a tile."""
+    return {0: 0} if x.shape[3] % TILE_SIZE else {}
+
+
+@declares("ttnn.experimental.rotary_embedding_llama", path=_pairs_path, needs_fill=_pairs_fill)
+def rotary_embedding_llama(
+    x: Spec, cos: Spec, sin: Spec, matrix: Spec, *, compute_kernel_config: TtnnObject | None = None
+) -> Spec:
+    """`x * cos + (x @ matrix) * sin`, for x [1, heads, sequence, size]. The matrix applies to each 32 columns."""
+    require_tiles(x, cos, sin, matrix)
+    require_dtype((BFLOAT16,), x, cos, sin, matrix)
+    require_interleaved(x, cos, sin, matrix)
+    refuse_unless(x.rank == 4 and x.shape[0] == 1, "takes one sequence")
+    fits = cos.shape == sin.shape and cos.shape in (x.shape, (1, 1, *x.shape[2:]))
+    refuse_unless(fits, "needs tables with one row for each position")
+    refuse_unless(matrix.shape == (1, 1, TILE_SIZE, TILE_SIZE), "needs a matrix of one tile")
+    refuse_unless(tiles_of(x.shape[3]) <= 2 * FLOAT32_DESTINATION_TILES, "takes heads of at most 256")
+    return x.like()

@@ -12,6 +12,7 @@ from tico.devices.ttnn.emulator.formats import rounded
 from tico.devices.ttnn.emulator.kernels.engine import TF32_BITS, Engine, nearest, packed, truncated
 from tico.devices.ttnn.emulator.kernels.functions import fast_exp
 from tico.devices.ttnn.emulator.kernels.table import Launch, models
+from tico.devices.ttnn.emulator.meanings.attention import times_each_tile
 from tico.devices.ttnn.emulator.meanings.decoding import place_in
 from tico.program.specs import BFLOAT16, FLOAT32, TILE_SIZE, DataType, TtnnObject
 
@@ -143,4 +144,19 @@ def rotary_embedding(
     engine = Engine().configured(compute_kernel_config)
     first, second = x.chunk(2, -1)
     terms = engine.multiply(x, cos), engine.multiply(torch.cat([-second, first], -1), sin)
+    return launch.packed(engine.add(*map(launch.packed, terms)))
+
+
+@models("experimental.rotary_embedding_llama")
+def rotary_embedding_of_pairs(
+    launch: Launch,
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    matrix: Tensor,
+    *,
+    compute_kernel_config: TtnnObject | None = None,
+) -> Tensor:
+    engine = Engine().configured(compute_kernel_config)
+    terms = engine.multiply(x, cos), engine.multiply(launch.packed(times_each_tile(x, matrix)), sin)
     return launch.packed(engine.add(*map(launch.packed, terms)))

@@ -56,3 +56,12 @@ def concatenate_heads(x: Tensor) -> Tensor:
 def rotary_embedding_hf(x: Tensor, cos: Tensor, sin: Tensor, **configs: Any) -> Tensor:
     first, second = x.chunk(2, -1)
     return x * cos + torch.cat([-second, first], -1) * sin
+
+
+def times_each_tile(x: Tensor, matrix: Tensor) -> Tensor:
+    return torch.cat([part @ matrix[0, 0, : part.shape[-1], : part.shape[-1]] for part in x.split(32, -1)], -1)
+
+
+@emulates("ttnn.experimental.rotary_embedding_llama")
+def rotary_embedding_llama(x: Tensor, cos: Tensor, sin: Tensor, matrix: Tensor, **configs: Any) -> Tensor:
+    return x * cos + times_each_tile(x, matrix) * sin
