@@ -42,6 +42,10 @@ class Runner(ABC):
         The inputs are not changed, and the outputs share memory with nothing else.
         """
 
+    def start(self, inputs: Sequence[torch.Tensor]) -> Callable[[], list[torch.Tensor]] | None:
+        """Begin a call, and return what waits for its outputs. None if this call cannot overlap with the next."""
+        return None
+
     @abstractmethod
     def report(self) -> dict[str, Any]:
         """The figures of `Session.report()`."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter, is_
 from typing import Any, NoReturn
 
@@ -20,6 +20,7 @@ from tico.runtime.structure import binder, flatten, unflatten
 from tico.support.arguments import as_call
 
 _traits = attrgetter("__class__", "is_cpu", "layout", "requires_grad", "shape", "dtype")
+_END = object()
 
 
 class Session:
@@ -57,6 +58,19 @@ class Session:
         """As calling the session. With `out`, tensors in the results' structure, it fills and returns those."""
         return self._call(self._loaded.entry(entry), *as_call(args, kwargs), out)
 
+    def map(self, batches: Iterable[Any]) -> Iterator[Any]:
+        """The results for each batch in turn. With `trace=True`, a batch is uploaded while the one before it runs.
+
+        A batch is a tuple of arguments, a mapping of keyword arguments, or the one tensor that the model takes. At most
+        one is taken ahead of the results, and its error is raised only after those of all earlier batches.
+        """
+        if isinstance(batches, Tensor | np.ndarray | Mapping | str) or not _is_iterable(batches):
+            raise InputError(
+                f"map takes a list or an iterator with one item for each call, and got {type(batches).__name__}. "
+                "For a single batch, call the session."
+            )
+        return self._results(iter(batches))
+
     def reset(self) -> None:
         """Give the buffers that `forward` changes their saved values again."""
         self._loaded.reset()
@@ -87,6 +101,32 @@ class Session:
     def __repr__(self) -> str:
         return f"<tico.Session on {self.device}{', closed' if self._loaded.is_closed else ''}>"
 
+    def _results(self, batches: Iterator[Any]) -> Iterator[Any]:
+        running: list[Callable[[], Any]] = []
+        while True:
+            try:
+                if (batch := next(batches, _END)) is _END:
+                    break
+                call = as_call((), batch) if isinstance(batch, Mapping) else as_call(batch)
+                started = self._start(*call)
+            except Exception:
+                yield from (wait() for wait in running)
+                raise
+            yield from (wait() for wait in running)
+            running = [started] if started else []
+            if not started:
+                yield self._call(self._main, *call)
+        yield from (wait() for wait in running)
+
+    def _start(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[[], Any] | None:
+        entry = self._main
+        if not self._loaded.options.trace or entry.written_inputs or entry.graph.state_before:
+            return None
+        inputs = list(map(as_tensor, self._binders[id(entry)](args, kwargs), entry.graph.inputs))
+        with self._loaded.lock:
+            wait = self._loaded.runner_for(entry, inputs)[0].start(inputs)
+        return None if wait is None else lambda: unflatten(entry.result, wait())
+
     def _call(self, entry: Entry, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any = None) -> Any:
         given = self._binders[id(entry)](args, kwargs)
         inputs = list(map(as_tensor, given, entry.graph.inputs))
@@ -106,6 +146,10 @@ class Session:
 def loaded_model(session: Session) -> LoadedModel:
     """What lies behind a user's Session, for the parts of tt-export that build on it."""
     return session._loaded
+
+
+def _is_iterable(batches: Any) -> bool:
+    return isinstance(batches, Iterable) or hasattr(batches, "__getitem__")  # a Dataset has only that
 
 
 def _run_into(runner: Runner, inputs: list[Tensor], result: Tree, targets: list[tuple[int, Any]], out: Any) -> Any:

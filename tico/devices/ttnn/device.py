@@ -72,6 +72,8 @@ class Device(ABC):
     gives_numbers = True
     uploads_shards = False
     """Whether an upload can stand in for a tensor whose shards ttnn picked."""
+    overlaps_uploads = False
+    """Whether it has a second queue, on which `write_ahead` does not wait for a running trace."""
     heartbeat: Heartbeat | None = None
     """A device that takes seconds for a call has one, on which the executor says which call it is at."""
     ttnn_version = TESTED_TTNN
@@ -83,7 +85,8 @@ class Device(ABC):
         self.abandoned_run: threading.Thread | None = None
         """The thread of a run that timed out."""
         self.generation = 0
-        """Moves on whenever a lasting buffer may have been allocated, which an older trace could overwrite."""
+        """Moves on whenever a lasting buffer may lie where an older trace writes. That trace is captured again."""
+        self.live_traces = 0
         self.cache_epoch = 0
         """Moves on whenever ttnn's program cache is emptied."""
         self.idle_programs = 0
@@ -162,6 +165,30 @@ class Device(ABC):
             raise
         return trace
 
+    @contextmanager
+    def beside_traces(self) -> Iterator[None]:
+        """For a block that allocates buffers which are to outlive replays."""
+        if not self.live_traces:
+            yield
+            return
+        is_fenced, in_l1 = self.fence_traces(), self.l1_in_use()
+        try:
+            yield
+            # L1 has no room for a fence. Only the semaphores of collectives stay there.
+            is_fenced = is_fenced and self.l1_in_use() <= in_l1
+        except BaseException:
+            is_fenced = False
+            raise
+        finally:
+            self.generation += not is_fenced
+
+    def fence_traces(self) -> bool:
+        """Keep new buffers in DRAM from where the traces write, until the next capture. False if it cannot."""
+        return False
+
+    def l1_in_use(self) -> int:
+        return 0
+
     def begin_capture(self) -> Any:
         raise NotImplementedError
 
@@ -170,6 +197,17 @@ class Device(ABC):
 
     @abstractmethod
     def replay(self, trace: Any) -> None: ...
+
+    def write_ahead(self, data: torch.Tensor, spec: Spec, target: Handle) -> None:
+        """`write`, past the work that is queued. None of that work may use `target`."""
+        raise NotImplementedError
+
+    def start_replay(self, trace: Any, results: list[Handle]) -> Any:
+        """Queue a replay and the reading of its `results`, and return a ticket for `collect` without waiting."""
+        raise NotImplementedError
+
+    def collect(self, ticket: Any) -> list[torch.Tensor]:
+        raise NotImplementedError
 
     @abstractmethod
     def release_trace(self, trace: Any) -> None: ...

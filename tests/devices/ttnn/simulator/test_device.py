@@ -13,6 +13,7 @@ from torch import nn
 import tico
 from tests.support import ROOT
 from tico.devices.backend import Options
+from tico.devices.ttnn.chips.simulator.channel import Channel
 from tico.devices.ttnn.chips.simulator.installation import simulator_environment
 
 pytestmark = pytest.mark.simulator
@@ -68,3 +69,22 @@ def test_a_sound_model_gets_no_ticket(exported):
         "on the simulator. Found no problem"
         in exported("repro", "model.circle", "-i", "x.npy", "--device", "simulator").output
     )
+
+
+def test_traces_of_several_shapes_outlive_each_other_and_overlap_their_uploads(monkeypatch):
+    """Each shape has prepared filters and index tables of its own, which an older trace must not overwrite."""
+    torch.manual_seed(0)
+    module = nn.Sequential(nn.Conv2d(32, 32, 3, padding=1), nn.ReLU(), nn.Conv2d(32, 32, 3, padding=1)).eval()
+    sizes = ({0: torch.export.Dim("batch", max=8)},)
+    model, requests, request = (
+        tico.convert(module, (torch.randn(2, 32, 8, 8),), dynamic_shapes=sizes),
+        [],
+        Channel.request,
+    )
+    monkeypatch.setattr(Channel, "request", lambda *a, **k: requests.append(a[1]) or request(*a, **k))
+    images = [torch.randn(count, 32, 8, 8) for count in (3, 3, 2, 3, 2, 3, 2, 3, 3, 3)]
+    with tico.load(model, "simulator", fallback=False, trace=True) as session:
+        torch.testing.assert_close([*map(session, images[:7])], [*map(module, images[:7])], atol=0.02, rtol=0)
+        assert requests.count("begin_capture") == 2
+        torch.testing.assert_close([*session.map(images[5:])], [*map(module, images[5:])], atol=0.02, rtol=0)
+    assert (requests.count("begin_capture"), requests.count("write_ahead")) == (3, 4)

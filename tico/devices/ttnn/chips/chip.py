@@ -19,6 +19,7 @@ import torch
 from tico.devices.ttnn.cache import disk_cache
 from tico.devices.ttnn.cache.weight_cache import WeightCache
 from tico.devices.ttnn.chips import ttnn_versions
+from tico.devices.ttnn.chips.fence import Fence
 from tico.devices.ttnn.device import Device, Handle, WeightUploader, reason_of, warn
 from tico.errors import DeviceError
 from tico.program.per_chip import Shards
@@ -27,7 +28,8 @@ from tico.program.steps import Call, Program, Weight
 
 # Convolutions and pools keep their index tables in this part of each core's L1.
 L1_SMALL_BYTES = 32 << 10
-_TRACE_BYTES = 64 << 20
+_TRACE_BYTES = 256 << 20
+_UPLOAD_QUEUE = 1
 _LARGE_BYTES = 4 << 20
 _UNRELEASED = "built from source"
 
@@ -122,6 +124,7 @@ class TtnnDevice(Device):
         self.mesh = mesh
         self.name = name
         self.can_trace = can_trace
+        self.overlaps_uploads = can_trace and mesh == (1, 1)
         self.has_fabric = False
         self.ttnn: Any = None
         self.handle: Any = None
@@ -129,6 +132,7 @@ class TtnnDevice(Device):
         self._variables = {"TT_LOGGER_LEVEL": os.environ.get("TT_LOGGER_LEVEL", "off"), **variables}
         self._constants: dict[Constant, Any] = {}
         self._configs: dict[str, Any] = {}
+        self._fence: Fence | None = None
         self._shares = 0
         self.ttnn_version = ""
 
@@ -156,6 +160,7 @@ class TtnnDevice(Device):
             self._shares -= 1
             if not self._shares:
                 self._configs.clear()
+                self._fence = None
                 self._stop()
 
     def child_environment(self) -> dict[str, str]:
@@ -168,8 +173,12 @@ class TtnnDevice(Device):
             importlib.import_module("loguru").logger.disable("ttnn")
             self.ttnn = importlib.import_module("ttnn")
             self._constants = {name: self._named(name.value) for name in (*DataType, *Layout, DRAM, L1)}
+        is_old = self.ttnn_version in ttnn_versions.OLD
+        self.overlaps_uploads &= not is_old
         trace_bytes = _TRACE_BYTES if self.can_trace else 0
-        self.handle = self._open(l1_small_size=L1_SMALL_BYTES, trace_region_size=trace_bytes)
+        queues = {"num_command_queues": 2} if self.overlaps_uploads else {}
+        self.handle = self._open(l1_small_size=L1_SMALL_BYTES, trace_region_size=trace_bytes, **queues)
+        self._fence = None if is_old else Fence(self.ttnn, self.handle)
         self.arch = self.handle.arch().name.lower().removesuffix("_b0")
 
     def _open(self, **sizes: int) -> Handle:
@@ -255,15 +264,43 @@ class TtnnDevice(Device):
         return config.to_json() if config.is_sharded() else ""
 
     def begin_capture(self) -> Any:
-        return self.ttnn.begin_trace_capture(self.handle, cq_id=0)
+        trace = self.ttnn.begin_trace_capture(self.handle, cq_id=0)
+        if self._fence:
+            self._fence.begin_capture()
+        return trace
 
     def end_capture(self, trace: Any) -> None:
+        if self._fence:
+            self._fence.end_capture(trace)
         self.ttnn.end_trace_capture(self.handle, trace, cq_id=0)
+
+    def fence_traces(self) -> bool:
+        return self._fence is not None and self._fence.put_up()
+
+    def l1_in_use(self) -> int:
+        return self.ttnn.get_memory_view(self.handle, self.ttnn.BufferType.L1).total_bytes_allocated_per_bank
 
     def replay(self, trace: Any) -> None:
         self.ttnn.execute_trace(self.handle, trace, cq_id=0, blocking=True)
 
+    def write_ahead(self, data: torch.Tensor, spec: Spec, target: Handle) -> None:
+        on_host = self._on_host(data, spec)
+        self.ttnn.copy_host_to_device_tensor(on_host, target, cq_id=_UPLOAD_QUEUE)
+        self.ttnn.event_synchronize(self.ttnn.record_event(self.handle, _UPLOAD_QUEUE))
+
+    def start_replay(self, trace: Any, results: list[Handle]) -> Any:
+        self.ttnn.execute_trace(self.handle, trace, cq_id=0, blocking=False)
+        arriving = [self.ttnn.from_device(tensor, blocking=False) for tensor in results]
+        return arriving, self.ttnn.record_event(self.handle, 0)
+
+    def collect(self, ticket: Any) -> list[torch.Tensor]:
+        arriving, event = ticket
+        self.ttnn.event_synchronize(event)
+        return list(map(self.download, arriving))
+
     def release_trace(self, trace: Any) -> None:
+        if self._fence:
+            self._fence.release(trace)
         self.ttnn.release_trace(self.handle, trace)
 
     def synchronize(self) -> None:

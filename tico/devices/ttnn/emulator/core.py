@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -69,6 +70,7 @@ class Trace:
 class Emulator(Device):
     name = "emulator"
     uploads_shards = True
+    overlaps_uploads = True
     is_ideal = False
     """Each call gives its meaning, rounded once. That tells a wrong Program from a kernel's rounding."""
 
@@ -77,6 +79,9 @@ class Emulator(Device):
         self.arch = arch
         self.capturing: Trace | None = None
         self._traces: list[Trace] = []
+        self._is_fenced = False
+        self._queued: list[Callable[[], None]] = []
+        """Replays that were started. They run as late as they may, which shows an upload that comes too early."""
         self.programs: set[object] = set()
         """A token for each call that has run, in place of ttnn's program cache."""
 
@@ -85,12 +90,13 @@ class Emulator(Device):
 
     def allocate(self, spec: Spec) -> Emulated:
         tensor = Emulated(spec)
-        for trace in self._traces:
+        for trace in () if self._is_fenced else self._traces:
             trace.allocated_later.add(tensor)
         return tensor
 
     def enqueue(self, action: Callable[[], None]) -> None:
         if self.capturing is None:
+            self.synchronize()
             action()
         else:
             self.capturing.actions.append(action)
@@ -101,6 +107,10 @@ class Emulator(Device):
         return tensor
 
     def write(self, data: torch.Tensor, spec: Spec, target: Emulated) -> None:
+        self.synchronize()
+        self.write_ahead(data, spec, target)
+
+    def write_ahead(self, data: torch.Tensor, spec: Spec, target: Emulated) -> None:
         self._forbid_in_capture("write from the host")
         if spec.dtype.is_block_float and spec.layout is not TILE:
             raise Fault("block floats exist only in tiles")
@@ -108,6 +118,7 @@ class Emulator(Device):
 
     def download(self, tensor: Emulated) -> torch.Tensor:
         self._forbid_in_capture("read to the host")
+        self.synchronize()
         return _live(tensor).read().clone(memory_format=torch.contiguous_format)
 
     def deallocate(self, tensor: Emulated) -> None:
@@ -116,6 +127,7 @@ class Emulator(Device):
     def capture(self, run: Callable[[], None]) -> Trace:
         self._forbid_in_capture("capture another")
         trace = self.capturing = Trace()
+        self._is_fenced = False
         try:
             run()
         finally:
@@ -123,7 +135,39 @@ class Emulator(Device):
         self._traces.append(trace)
         return trace
 
+    def fence_traces(self) -> bool:
+        self._is_fenced = True
+        return True
+
+    def start_replay(self, trace: Trace, results: list[Emulated]) -> Future[list[torch.Tensor]]:
+        ticket: Future[list[torch.Tensor]] = Future()
+
+        def run() -> None:
+            later, self._queued = self._queued, []
+            try:
+                self.replay(trace)
+                ticket.set_result(list(map(self.download, results)))
+            except Exception as error:
+                ticket.set_exception(error)
+            finally:
+                self._queued = later
+
+        self._queued.append(run)
+        return ticket
+
+    def collect(self, ticket: Future[list[torch.Tensor]]) -> list[torch.Tensor]:
+        while self._queued and not ticket.done():
+            self._queued.pop(0)()
+        if not ticket.done():
+            raise Fault("the replay was interrupted")
+        return ticket.result()
+
+    def synchronize(self) -> None:
+        while self._queued:
+            self._queued.pop(0)()
+
     def replay(self, trace: Trace) -> None:
+        self.synchronize()
         if trace not in self._traces:
             raise Fault("the trace was released")
         if not trace.has_programs:
@@ -137,11 +181,13 @@ class Emulator(Device):
 
     def release_trace(self, trace: Trace) -> None:
         self._traces.remove(trace)
+        self._is_fenced = False
 
     def cached_programs(self) -> int:
         return len(self.programs)
 
     def clear_programs(self) -> None:
+        self.synchronize()
         self.programs.clear()
         for trace in self._traces:
             trace.has_programs = False

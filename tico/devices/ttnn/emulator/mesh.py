@@ -23,6 +23,8 @@ emulates("ttnn.all_reduce")(lambda x: x)
 class MeshEmulator(Emulator):
     """Its tensors are Shards. The chips share one queue, so one trace holds the calls of all."""
 
+    overlaps_uploads = False
+
     def __init__(self, arch: str, chips: int) -> None:
         super().__init__(arch)
         self._chips = range(chips)

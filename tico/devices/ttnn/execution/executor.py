@@ -118,11 +118,11 @@ class Executor:
 
     def _warm_up(self, slots: Slots, hook: Hook | None) -> None:
         device = self.device
-        device.generation += 1
         device.trim_programs()
         epoch, before = device.cache_epoch, device.cached_programs()
         try:
-            self.run(self.plan, slots, hook)
+            with device.beside_traces():  # ttnn keeps tables and prepared weights with its programs
+                self.run(self.plan, slots, hook)
         finally:
             self._programs = Counter({epoch: self._programs[epoch] + device.cached_programs() - before})
         self._warm_in = epoch
@@ -164,7 +164,7 @@ class Executor:
             drop_locals(error)
             if not isinstance(error, Exception):
                 raise
-            raise self._explained(error, plan[-1 - length_hint(rows)][0]) from error
+            raise self.explained(error, plan[-1 - length_hint(rows)][0]) from error
 
     def finish(self, slots: Slots) -> list[torch.Tensor]:
         if not self.device.gives_numbers:
@@ -175,7 +175,7 @@ class Executor:
             fresh.discard(slot)
         return outputs
 
-    def _explained(self, error: Exception, step: Step) -> TicoError:
+    def explained(self, error: Exception, step: Step) -> TicoError:
         if isinstance(error, InputError):
             place = format_source(step.source)
             return InputError(f"{error}\n  used at {place}  {step.source.text}".rstrip() if place else str(error))
@@ -244,7 +244,7 @@ class Executor:
                 case Release():
                     return self._bind_release(step)
         except Exception as error:
-            raise self._explained(error, step) from error
+            raise self.explained(error, step) from error
 
     def _bind_call(self, call: Call) -> Action:
         function, args, kwargs = self.device.bind(call)

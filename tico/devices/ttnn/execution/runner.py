@@ -62,12 +62,7 @@ class ProgramRunner(Runner):
     def run(self, inputs: Sequence[torch.Tensor], hook: Hook | None = None) -> list[torch.Tensor]:
         """With a `hook`, which sees every step, no trace is used and nothing falls back."""
         with self._device.claimed():
-            self.open_executor()
-            inputs = [tensor.detach() if getattr(tensor, "requires_grad", False) else tensor for tensor in inputs]
-            if self._store.is_torn:
-                raise DeviceError(f"An earlier call failed part-way. {NEEDS_RESET}")
-            if self.program.guard.limits or self.program.guard.hidden_rows:
-                each(check_guard, self.program.guard, inputs)
+            inputs = self._checked(inputs)
             if hook is not None or self._store.watcher is not None:
                 return self._counted(self.open_executor(), inputs, hook)
             while True:
@@ -79,6 +74,14 @@ class ProgramRunner(Runner):
                     # A run that has changed a state cannot be made again, but the one after reset() can fall back.
                     if not self._fall_back(error) or (self.program.states and self._store.state_written.is_set()):
                         raise
+
+    def start(self, inputs: Sequence[torch.Tensor]) -> Callable[[], list[torch.Tensor]] | None:
+        with self._device.claimed():
+            is_watched = self._timeout is not None or self._store.watcher is not None
+            may_overlap = self._device.overlaps_uploads and not is_watched and not self.program.states
+            if not (may_overlap and self._replayer and self._replayer.is_ready):
+                return None
+            return self._replayer.start(self._checked(inputs))
 
     def report(self) -> dict[str, Any]:
         counts_launches = self._device.launch_count() is not None
@@ -112,6 +115,15 @@ class ProgramRunner(Runner):
         if self._executor is None:
             raise DeviceError("The session is closed. Open another with tico.load().")
         return self._executor
+
+    def _checked(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        self.open_executor()
+        detached = [tensor.detach() if getattr(tensor, "requires_grad", False) else tensor for tensor in inputs]
+        if self._store.is_torn:
+            raise DeviceError(f"An earlier call failed part-way. {NEEDS_RESET}")
+        if self.program.guard.limits or self.program.guard.hidden_rows:
+            each(check_guard, self.program.guard, detached)
+        return detached
 
     def _fall_back(self, error: CallRefused) -> bool:
         program = self._replan(error) if self._replan else None

@@ -54,11 +54,11 @@ class Store:
         return kept
 
     def upload(self, weight: Weight) -> Handle:
-        self.device.generation += 1
         spec = weight.tensor.spec
         name = getattr(weight.tensor.value, "name", "")
         label = f"The constant {name!r}" if name else "A constant of the model"
-        tensor = self._upload_weight(weight, lambda: each(to_device, weight.make(), spec, label))
+        with self.device.beside_traces():
+            tensor = self._upload_weight(weight, lambda: each(to_device, weight.make(), spec, label))
         self._untrimmed += spec.nbytes
         if self._untrimmed > _TRIM_BYTES:
             self._untrimmed = 0
@@ -68,8 +68,8 @@ class Store:
     def state(self, state: State) -> Handle:
         spec = state.tensor.spec
         if state.name not in self._states:
-            self.device.generation += 1
-            self._states[state.name] = state, self.device.upload(self._initial(state), spec)
+            with self.device.beside_traces():
+                self._states[state.name] = state, self.device.upload(self._initial(state), spec)
         first, handle = self._states[state.name]
         if first.tensor.spec != spec:
             raise DeviceError(f"Two Programs keep the state {state.name!r} differently: {first.tensor.spec}; {spec}.")

@@ -30,6 +30,7 @@ class Simulator(Device):
     def __init__(self, options: Options) -> None:
         super().__init__()
         self.arch = options.target.arch
+        self.overlaps_uploads = options.trace
         self.heartbeat = Heartbeat("Simulating", "the chip's start")
         # A TemporaryDirectory would also be removed when a forked child exits.
         self._scratch = Path(tempfile.mkdtemp(prefix="tico-simulator-"))
@@ -85,6 +86,22 @@ class Simulator(Device):
     def replay(self, trace: Any) -> None:
         self.heartbeat.beat("the trace")
         self._channel.request("replay", trace)
+
+    def fence_traces(self) -> bool:
+        return self._channel.request("fence_traces")
+
+    def l1_in_use(self) -> int:
+        return self._channel.request("l1_in_use")
+
+    def write_ahead(self, data: torch.Tensor, spec: Spec, target: Handle) -> None:
+        self._channel.request("write_ahead", data, spec, target)
+
+    def start_replay(self, trace: Any, results: list[Handle]) -> Any:
+        return self._channel.request("start_replay", trace, results)
+
+    def collect(self, ticket: Any) -> list[torch.Tensor]:
+        self.heartbeat.beat("the trace")
+        return self._channel.request("collect", ticket)
 
     def release_trace(self, trace: Any) -> None:
         if not self.is_lost:
