@@ -83,6 +83,12 @@ def test_stored_arithmetic_stays_in_float32():
             torch.testing.assert_close([session(*inputs)], expected)
 
 
+def test_a_stored_mixture_of_experts_runs():
+    model = tico.CircleModel.load(path := ROOT / "tests/stored/v2/experts.circle")
+    for inputs, expected in calls(path):
+        torch.testing.assert_close([model(*inputs)], expected)
+
+
 def _filled_keys(item):
     if isinstance(item, dict):
         yield from (key for key, part in item.items() if part)

@@ -11,6 +11,7 @@ _ALLOCATING = {
     *(ops.CONV_2D, ops.DEPTHWISE_CONV_2D, ops.CONV_3D, ops.TRANSPOSE_CONV, ops.MAX_POOL_2D, ops.AVERAGE_POOL_2D),
     *(ops.CONCATENATION, ops.PAD, ops.TILE, ops.REVERSE_V2, ops.CUMSUM, ops.ARG_MAX, ops.ARG_MIN, ops.RESIZE_BILINEAR),
     *(ops.GATHER, ops.GATHER_ND, ops.GATHER_ELEMENTS, ops.SCATTER_ND, ops.DYNAMIC_UPDATE_SLICE),
+    *(ops.EXPERTS_IN, ops.EXPERTS_OUT),
 }
 """These operators allocate exactly their result. Any other's result is assumed to be a view of its operands."""
 

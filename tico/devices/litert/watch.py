@@ -54,6 +54,8 @@ _INDEXING: dict[Op, Callable[[Node], tuple[int, object]]] = {
     ops.GATHER: lambda node: (1, node.inputs[0].shape[node.attrs["axis"]]),
     ops.GATHER_ELEMENTS: lambda node: (1, node.inputs[0].shape[node.attrs["axis"]]),
     ops.GATHER_ND: lambda node: (1, node.inputs[0].shape[: node.inputs[1].static_shape[-1]]),
+    ops.EXPERTS_IN: lambda node: (1, node.inputs[2].shape[0]),
+    ops.EXPERTS_OUT: lambda node: (1, node.inputs[3].shape[0]),
     ops.SCATTER_ND: lambda node: (0, node.output.shape[: node.inputs[0].static_shape[-1]]),
 }
 """Which operand holds the indices, and the sizes that they are below."""

@@ -8,6 +8,7 @@ from tico.ir.ops.declare import ACTIVATIONS as ACTIVATIONS
 from tico.ir.ops.declare import BY_NAME as BY_NAME
 from tico.ir.ops.declare import broadcast_shapes as broadcast_shapes
 from tico.ir.ops.elementwise import *  # noqa: F403
+from tico.ir.ops.experts import *  # noqa: F403
 from tico.ir.ops.indexing import *  # noqa: F403
 from tico.ir.ops.movement import *  # noqa: F403
 from tico.ir.ops.network import *  # noqa: F403
