@@ -58,6 +58,15 @@ def turned(*shape, table):
     return Net(forward, turn=torch.polar(torch.ones(table), 3 * randn(table))), randn(shape)
 
 
+def spectrum(x, size=64, hop=16):
+    return torch.stft(x, size, hop, window=torch.hann_window(size), return_complex=True)
+
+
+def filtered(x):
+    z = spectrum(x, 400, 160)
+    return torch.istft(z * z.abs().sigmoid(), 400, 160, window=torch.hann_window(400))
+
+
 def decoding(size, heads=4, key_heads=2, room=64):
     def step(m, q, k, v, position):
         keys, values = m.k.index_copy_(2, position, k), m.v.index_copy_(2, position, v)
@@ -210,6 +219,9 @@ CASES = {
     "rotary pairs": Case(lambda: turned(1, 2, 40, 64, table=(40, 32))),
     "rotary pairs in each head": Case(lambda: turned(2, 2, 40, 128, table=(2, 1, 40, 64))),
     "rotary pairs in a long head": Case(lambda: turned(1, 2, 40, 256, table=(40, 128))),
+    "spectrum of power": Case(lambda: (lambda x: spectrum(x).abs() ** 2, randn(1, 400)), bound=0.01),
+    "spectrum and back": Case(lambda: (filtered, randn(1, 4000)), bound=0.01),
+    "spectrum in factors": Case(lambda: (lambda x: torch.fft.rfft(x).real, randn(2, 2048)), bound=0.01),
     "large angles": Case(angles, bound=1e-3, each=True),
     "choices by vectors": Case(lambda: (choices_by_vectors, randn(2, 40, 13), randn(13))),
     "float32 choices by vectors": Case(lambda: (choices_by_vectors, randn(10, 45), randn(45)), "fp32", 0),

@@ -2,6 +2,7 @@
 
 # ruff: noqa: F401 (they register themselves)
 from tico.export.converters import creation, movement
+from tico.export.converters.complex_numbers import fourier, short_time
 from tico.export.converters.complex_numbers import linear as complex_linear
 from tico.export.converters.elementwise import arithmetic, bitwise, functions
 from tico.export.converters.indexing import gather, scatter, strides

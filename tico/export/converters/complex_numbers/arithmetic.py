@@ -104,7 +104,7 @@ converts_complex("zeros zeros_like new_zeros zero empty.memory_format empty_like
 converts_complex("copy fill.Tensor")(lambda g, old, new, non_blocking=False: to(g, new))
 
 
-def _product(g: Builder, a: Any, b: Any) -> Any:
+def times(g: Builder, a: Any, b: Any) -> Any:
     return bilinear(g, g.mul, a, b) if is_complex(a) or is_complex(b) else g.mul(a, b)
 
 
@@ -112,12 +112,12 @@ def _product(g: Builder, a: Any, b: Any) -> Any:
 def mul(g: Converting, a: Any, b: Any) -> Any:
     if isinstance(b, complex) and not b.real and not is_complex(a):  # as in exp(1j * angle)
         return _whole(g, Complex(g.constant(0, g.result.dtype), g.mul(_typed(g, a), b.imag)))
-    return _product(g, _typed(g, a), _typed(g, b))
+    return times(g, _typed(g, a), _typed(g, b))
 
 
 def _sum(g: Converting, combine: Callable[[Any, Any], Value], a: Any, b: Any, alpha: Any) -> Complex:
     a, b = _typed(g, a), _typed(g, b)
-    b = b if alpha == 1 else _product(g, b, _typed(g, alpha))
+    b = b if alpha == 1 else times(g, b, _typed(g, alpha))
     a, b = pair(g, a, g.result.dtype), pair(g, b, g.result.dtype)
     return Complex(combine(a.real, b.real), combine(a.imag, b.imag))
 

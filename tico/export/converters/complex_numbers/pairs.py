@@ -39,12 +39,13 @@ def converts_complex(names: str) -> Callable[[Function], Function]:
     return register
 
 
-def converts_always(names: str) -> Callable[[Function], Function]:
+def converts_always(names: str, *others: Any) -> Callable[[Function], Function]:
     """Register the only converter of operators that are about complex numbers."""
 
     def register(function: Function) -> Function:
-        CONVERTERS.update(dict.fromkeys(overloads(names), function))
-        return converts_complex(names)(function)
+        for table in (CONVERTERS, _FOR_COMPLEX):
+            table.update(dict.fromkeys((*overloads(names), *others), function))
+        return function
 
     return register
 
@@ -65,6 +66,11 @@ def converter_of(call: fx.Node) -> Callable[..., Any]:
 
 def real_parts(item: Any) -> tuple[Any, ...]:
     return (item.real, item.imag) if isinstance(item, Complex) else (item,)
+
+
+def each_part(x: Any, function: Callable[..., Value], *args: Any) -> Any:
+    """`function` of a real tensor, or of both parts of a complex one."""
+    return x.map(function, *args) if isinstance(x, Complex) else function(x, *args)
 
 
 def pair(g: Builder, x: Any, dtype: DType) -> Complex:

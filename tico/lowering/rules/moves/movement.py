@@ -11,6 +11,8 @@ from tico.lowering.select.lowerer import Lowerer, Sizes
 from tico.lowering.select.registry import composes, lowers
 from tico.program.steps import DeviceTensor
 
+_LONG_AXIS = 2048  # ttnn.gather reads all of a row for each tile of its result, so only a sound's edges are gathered
+
 
 @lowers(ops.RESHAPE, sharded=True)
 def reshape(tt: Lowerer, x: Value, *, shape: Sizes) -> Value:
@@ -54,7 +56,12 @@ def pad_by_joining(g: Builder, x: Value, *, padding: tuple[Sizes, ...], value: f
 @composes(ops.MIRROR_PAD)
 def mirror_pad(g: Builder, x: Value, *, padding: tuple[Sizes, ...], mode: str) -> Value:
     for axis, (size, pair) in enumerate(zip(x.static_shape, padding)):
-        if any(pair):
+        if any(pair) and size > max(_LONG_AXIS, 2 * sum(pair)):
+            skipped, (before, after) = int(mode == "REFLECT"), pair
+            edges = g.narrow(x, axis, skipped, before), g.narrow(x, axis, size - skipped - after, after)
+            head, tail = (g.op(ops.REVERSE_V2, edge, axis=axis) if edge.numel else edge for edge in edges)
+            x = g.concat([head, x, tail], axis)
+        elif any(pair):
             places = np.pad(np.arange(size), pair, "reflect" if mode == "REFLECT" else "symmetric")
             x = g.gather(x, g.constant(places, DType.INT32), axis)
     return x
