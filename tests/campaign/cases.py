@@ -16,6 +16,8 @@ from torch.utils._pytree import tree_leaves
 import tico
 from tests.campaign.excerpts import excerpt
 from tests.campaign.layers import FAMILIES, randn
+from tests.forms import control_cases
+from tests.forms.judge import assert_runs, expected_of
 from tests.generation import tiny
 from tests.lowering import kernel_cases
 from tests.lowering.sizes.test_large import SMALLEST
@@ -36,6 +38,7 @@ from tico.verification.kernels import CallChecker
 
 BOUNDS = {"fp32": 0.004, "bf16": 0.03, "bfp8": 0.05, "fast": 0.05}
 """On the relative L2 distance of a whole model from PyTorch. Each of its calls is checked too."""
+FORMS = control_cases.CASES
 _DECODING_BOUND = 0.04
 """Decode attention with few heads loses 0.02 by itself, to an approximate exp that cannot be turned off."""
 _AMONG_MOVES = ("convolution", "convolution_1d", "pool")
@@ -90,6 +93,18 @@ def _model(module, inputs, precision, device, **options):
     model = tico.convert(module.eval(), tuple(inputs))
     with _on(device) as checks, tico.load(model, "simulator", precision, fallback=False, **options) as session:
         return checks, _failure(session(*inputs), module(*copy.deepcopy(inputs)), BOUNDS[precision])
+
+
+def _form(case, device, confirmed):
+    torch.manual_seed(0)
+    module, calls, *shapes = case()
+    model, expected = tico.convert(module, calls[0], None, *shapes), expected_of(module, calls)
+    with _on(device) as checks:
+        try:
+            assert_runs(model, calls, expected, "simulator", BOUNDS["bf16"])
+        except AssertionError:
+            return checks, "the model differs from PyTorch"
+    return checks, ""
 
 
 def _limit(case, device, confirmed):
@@ -172,6 +187,7 @@ def all_cases(arch, scale=1):
     cases = [case for turn in zip_longest(*groups) for case in turn if case] + _witness_rows()
     cases += [Case(f"limit/{name}", partial(_limit, case)) for name, case in kernel_cases.CASES.items()]
     cases += [Case(f"size/{name}", partial(_limit, case)) for name, (case, _) in SMALLEST.items()]
+    cases += [Case(f"form/{name}", partial(_form, case)) for name, case in FORMS.items()]
     cases.append(Case("generation/llama", _llama))
     if arch == "wormhole":  # ttsim cannot connect two Blackholes
         meshes = ("data", "bf16"), ("tensor", "bf16"), ("tensor", "fp32")

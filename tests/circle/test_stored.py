@@ -121,7 +121,7 @@ def test_stored_files_use_every_key_of_the_metadata():
 def test_stored_files_have_every_operator_dtype_and_structure():
     models = all_of_ours()[1]
     entries = [entry for model in models for entry in model.entries.values()]
-    nodes = [node for entry in entries for node in entry.graph.nodes]
+    nodes = [node for entry in entries for node in entry.graph.all_nodes()]
     parameters = [parameter for entry in entries for parameter in entry.parameters]
     assert {node.op.name for node in nodes} == set(ops.BY_NAME)
     assert {node.output.dtype for node in nodes} == set(DType)

@@ -77,7 +77,7 @@ def test_only_the_users_own_lines_are_to_be_rewritten(line, folder, tmp_path, mo
     with pytest.raises(tico.ExportError, match=r"layers.py:4") as caught:
         tico.convert(Function(lambda self, x: self.layer(x), layer=layers.Layer()), (X,))
     error = str(caught.value)
-    assert any(advice in error for advice in ("Use torch.where", "Write these", "Use copy_")) == (folder == "project")
+    assert any(advice in error for advice in ("Write it like", "Write these", "Use copy_")) == (folder == "project")
     assert ("For the code in layers" in error) == (folder != "project")
 
 

@@ -61,9 +61,12 @@ class Parts:
                 self.model.metadata = None
                 break
 
+    focus = 0
+    """The subgraph that `graph` gives."""
+
     @property
     def graph(self):
-        return self.model.subgraphs[0]
+        return self.model.subgraphs[self.focus]
 
     def buffer(self, content):
         self.model.buffers.append(schema.BufferT(np.frombuffer(content, np.uint8).copy()))

@@ -161,7 +161,20 @@ def isolate(rng, parts):
     buffers, parts.model.buffers = parts.model.buffers, [schema.BufferT()]
     for tensor in graph.tensors:
         tensor.buffer = tensor.buffer and parts.buffer(buffers[tensor.buffer].data.tobytes())
-    parts.model.subgraphs, parts.model.signatureDefs = [graph], None
+    parts.model.subgraphs, parts.model.signatureDefs, parts.focus = [graph], None, 0
+
+
+def recall(rng, parts):
+    """An IF or a WHILE calls another subgraph, or a copy of one, which nests them deeper."""
+    subgraphs, kinds = parts.model.subgraphs, (schema.IfOptionsT, schema.WhileOptionsT)
+    options = [op.builtinOptions for graph in subgraphs for op in graph.operators or ()]
+    table, index = rng.choice([table for table in options if isinstance(table, kinds)]), rng.randrange(len(subgraphs))
+    if rng.random() < 0.4:
+        subgraphs.append(copy.deepcopy(subgraphs[index]))
+        if parts.notes:
+            parts.notes["subgraphs"].append([*parts.notes["entries"], *parts.notes["subgraphs"]][index])
+        index = len(subgraphs) - 1
+    setattr(table, rng.choice(list(vars(table))), index)
 
 
 def loosen(rng, parts):
@@ -178,7 +191,7 @@ def _slots(item):
 
 
 def note(rng, parts):
-    entry = rng.choice(parts.notes["entries"])
+    entry = rng.choice([*parts.notes["entries"], *parts.notes.get("subgraphs", ())])
     topic = rng.choice([parts.notes, entry["spans"], entry["spans"], *entry.values(), parts.notes["settings"]])
     holder, key = rng.choice(list(_slots(topic)))
     old, roll = holder[key], rng.random()
@@ -215,6 +228,8 @@ def mutate_structure(rng, content):
     try:
         parts = Parts(content)
         choices = (*_ANY_FILE, *[note] * 8) if parts.notes else (*_ANY_FILE, resize, release)
+        if len(parts.model.subgraphs) > 2:
+            parts.focus, choices = rng.randrange(len(parts.model.subgraphs)), (*choices, recall, recall, recall)
         alone = not parts.notes and rng.random() < 0.5
         if alone:
             isolate(rng, parts)

@@ -23,6 +23,7 @@ SEEDS = sorted(path for suffix in ("circle", "tflite") for path in STORED.rglob(
 
 # A file within the limits may rightly need more memory and time than a fuzzer has.
 _RUN_BYTES, _LOWER_BYTES = 1 << 20, 1 << 26
+_LOOP_SECONDS = 0.05
 
 
 @contextmanager
@@ -43,7 +44,7 @@ def _run(model, name, graph, inputs):
     entry = model.entries[name]
     # A session prepares every entry point, and another may be large.
     alone = CircleModel(replace(model, entries={name: entry}))
-    with load(alone, "cpu") as session:
+    with load(alone, "cpu", timeout=_LOOP_SECONDS) as session:
         session(**{p.name: unflatten(p.tree, inputs) for p in entry.parameters})
         for tensor, value in zip(loaded_model(session).run(entry, inputs), graph.outputs, strict=True):
             assert (tensor.shape, tensor.dtype) == (value.shape, value.dtype.to_torch()), "a result of another type"

@@ -15,6 +15,8 @@ LIMITS = {
     "operators": FileLimit(1_000_000, "operators in a subgraph, or operator codes"),
     "tensors": FileLimit(4_000_000, "tensors in a subgraph, or buffers"),
     "subgraphs": FileLimit(1024, "subgraphs, signatures or metadata entries"),
+    "calls": FileLimit(1024, "calls of a subgraph by IF and WHILE, counting those in a shared one at each use"),
+    "nesting": FileLimit(16, "levels of branches and loops inside each other"),
     "sharing": FileLimit(16, "times its own size in tables, vectors and strings, counting shared ones at each use"),
     "name": FileLimit(4096, "characters in the path of a source file or a module"),
     "json": FileLimit(400, "levels of nesting in the metadata"),

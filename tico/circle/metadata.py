@@ -34,6 +34,7 @@ def _is_optional_text(item: Any) -> bool:
 # A form is a type, a test, [the form of each item], (the form of each place), or {a key: its form}.
 # A key that ends in "?" may be missing. Keys that are not named are left for later releases.
 _STORED = Each((_is_index, _is_dtype, [_is_index]))
+_OPERATORS = {"sources": [_is_index], "spans": [(str, dict, [_is_index], [_is_index])]}
 _ENTRY = {
     "parameters": [(str, list, bool)],
     "result": list,
@@ -41,8 +42,7 @@ _ENTRY = {
     "conditions": list,
     "written_inputs": [(_is_index, _is_index)],
     "state": [str],
-    "sources": [_is_index],
-    "spans": [(str, dict, [_is_index], [_is_index])],
+    **_OPERATORS,
     "halves?": {"inputs": [(_is_index, _is_dtype)], "outputs": [(_is_index, _is_dtype)]},
     "defaults?": [(_is_index, _is_bit)],
 }
@@ -55,6 +55,7 @@ _GENERATION = {
 NOTES_FORM = {
     "format": lambda item: _is_index(item) and item > 0,
     "entries": [_ENTRY],
+    "subgraphs?": [_OPERATORS],
     "sources": [(str, int, str, str, str)],
     "float32?": [_is_index],
     "state": _STORED,
@@ -62,7 +63,7 @@ NOTES_FORM = {
     "settings": {"precision?": {"formats": Each(str)}, "generation?": _GENERATION},
 }
 
-_SINCE_VERSION = {"defaults": 2, "float32": 2, "fast": 2}
+_SINCE_VERSION = {"subgraphs": 2, "defaults": 2, "float32": 2, "fast": 2}
 """The keys that change what a call gives. An earlier release would pass them over."""
 
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))

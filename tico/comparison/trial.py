@@ -33,7 +33,7 @@ def written(model: Model, *, fold: bool) -> Model:
 
 def tolerance_name(model: Model, precisions: Iterable[str]) -> str:
     """The loosest that the model's own dtypes and the `precisions` call for."""
-    dtypes = {value.dtype for node in model.main.graph.nodes for value in node.outputs}
+    dtypes = {value.dtype for node in model.main.graph.all_nodes() for value in node.outputs}
     own = [name for dtype, name in ((DType.FLOAT16, "float16"), (DType.BFLOAT16, "bf16")) if dtype in dtypes]
     return max(["exact", *own, *precisions], key=list(TOLERANCES).index)
 

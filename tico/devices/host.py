@@ -92,7 +92,7 @@ class HostRunner(Runner):
         weights = {value.data.key: value.data.nbytes for value in self.graph.constants() if value.data}
         return {
             "host_ops": [],
-            "calls": len(self.graph.nodes),
+            "calls": sum(1 for _ in self.graph.all_nodes()),
             "transfers": 0,
             "layout_changes": 0,
             "weight_bytes": sum(weights.values()),

@@ -31,6 +31,7 @@ _LARGEST_BFLOAT16 = torch.finfo(torch.bfloat16).max
 
 def mark_cancellation(entry: Entry, state: Mapping[str, Data], example: Any) -> None:
     """Set `needs_float32` in the source of each such node. `example` is (args, kwargs), or None."""
+    _mark_unseen(entry.graph)
     if example is None:
         return
     try:
@@ -48,6 +49,20 @@ def mark_cancellation(entry: Entry, state: Mapping[str, Data], example: Any) -> 
         if not spoiled.isdisjoint(node.outputs) and digits.is_cheap(node):
             original.source = replace(original.source, needs_float32=True)
             spoiled.update(x for x in node.inputs if x.dtype.is_float)
+
+
+def _mark_unseen(graph: Graph, is_nested: bool = False) -> None:
+    """The example does not show every branch, and a loop may not end on it. So there, what may cancel is marked."""
+    if not is_nested and not any(node.op.nests for node in graph.nodes):
+        return
+    behind_a_layer, unseen = Digits(graph).behind_a_layer, set(graph.inputs if is_nested else ())
+    for node in graph.nodes:
+        for nested in node.graphs:
+            _mark_unseen(nested, is_nested=True)
+        if node.op.nests or not unseen.isdisjoint(node.inputs):
+            unseen.update(node.outputs)
+            if _may_cancel(node) and node.output not in behind_a_layer:
+                node.source = replace(node.source, needs_float32=True)
 
 
 def _size(node: Node) -> int:
@@ -74,7 +89,7 @@ def _affordable(graph: Graph, digits: Digits) -> list[Node]:
     nodes, elements = [], 0
     known = {*graph.inputs, *graph.state_before.values(), *graph.constants()}
     for node in graph.nodes:
-        if node.output in left_out or not known.issuperset(node.inputs):
+        if node.op.nests or node.output in left_out or not known.issuperset(node.inputs):
             continue
         largest = _size(node)
         if largest <= _LARGEST_TENSOR and elements + largest <= _MOST_ELEMENTS:

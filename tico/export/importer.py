@@ -2,7 +2,9 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,12 +15,14 @@ from torch.export.graph_signature import InputKind, OutputKind
 from tico.errors import ExportError
 from tico.export.capture.sources import package_behind, source_of
 from tico.export.conditions import conditions_of
+from tico.export.control import CONTROL, as_flag
 from tico.export.converters.complex_numbers import pairs
 from tico.export.registry import CONVERTERS, Converting, Unsupported, dtype_of, require
 from tico.export.signature import constant, parameters_of, tensor_names, to_tree
 from tico.export.snapshots import Snapshots
 from tico.export.symbols import DATA_DEPENDENT, Symbols
 from tico.ir import (
+    Builder,
     Data,
     DType,
     DynamicDimension,
@@ -26,6 +30,7 @@ from tico.ir import (
     Graph,
     GraphError,
     Origin,
+    Source,
     Sym,
     Tree,
     Type,
@@ -122,6 +127,9 @@ class _Importer:
         if isinstance(fake, torch.SymInt | torch.SymFloat | torch.SymBool | int | float):
             return self.number(fake)
         target: Any = node.target
+        if isinstance(target, torch._ops.HigherOrderOperator) and target.name() in CONTROL:
+            self.g.call, self.g.source = node, source_of(node)
+            return CONTROL[target.name()](self.g, self.nested, *map(self.operand_of_control, node.args))
         if target not in CONVERTERS:
             raise Unsupported(why_missing(target))
         args, kwargs = [], {}
@@ -134,7 +142,7 @@ class _Importer:
             else:
                 args.append(self.argument(item))
         several = isinstance(fake, list | tuple)
-        self.g.call, self.g.source = node, source_of(node)
+        self.g.call, self.g.source = node, self.source(node, args)
         self.g.results = [self.type_of(x) if isinstance(x, Tensor) else None for x in as_tuple(fake)]
         made = pairs.converter_of(node)(self.g, *args, **kwargs)
         for place, (value, expected) in enumerate(zip(made if several else [made], self.g.results, strict=True)):
@@ -146,6 +154,29 @@ class _Importer:
                 if not fits:
                     raise Unsupported(f"PyTorch gives {expected}, and its converter {getattr(value, 'type', value)}")
         return made
+
+    def operand_of_control(self, item: Any) -> Any:
+        """A test of dynamic sizes is a tensor there."""
+        if isinstance(item, fx.Node) and isinstance(fake := item.meta.get("val"), torch.SymBool):
+            return as_flag(self.g, fake.node.expr, self.symbols)
+        return self.argument(item)
+
+    def source(self, node: fx.Node, args: Sequence[Any]) -> Source:
+        """torch does not record the modules that a branch calls, so there a layer is known by its weight."""
+        source = source_of(node)
+        weights = (x.name for x in args if isinstance(x, Value) and x.data is not None and x.rank > 1)
+        module = next(weights, "").rpartition(".")[0] if node.graph is not self.program.graph else ""
+        return replace(source, module=module) if module else source
+
+    def nested(self, g: Builder, module: fx.GraphModule, operands: Sequence[Any]) -> Sequence[Any]:
+        outer, self.g = self.g, Converting(g.source)
+        self.g.nodes = g.nodes
+        try:
+            self.values.update(zip(module.graph.find_nodes(op="placeholder"), operands, strict=True))
+            self.convert_calls(module.graph)
+            return list(map(self.operand_of_control, as_tuple(module.graph.output_node().args[0])))
+        finally:
+            self.g = outer
 
     def number(self, fake: Any) -> Any:
         """Convert a number. A refusal is returned and not raised: it only matters if a tensor depends on the number."""
@@ -166,21 +197,29 @@ class _Importer:
         except Unsupported:
             return _Missing
 
+    def convert(self, node: fx.Node, make: Callable[[fx.Node], Any]) -> None:
+        try:
+            self.values[node] = make(node)
+        except (*_REFUSALS, _FollowsRefusal) as refusal:
+            if not isinstance(refusal, _FollowsRefusal):
+                self.refusals.append((node, str(refusal)))
+            self.values[node] = self.stand_in(node.meta.get("val"))
+
+    def convert_calls(self, graph: fx.Graph) -> None:
+        for node in graph.nodes:
+            if node.op == "get_attr":
+                self.values[node] = getattr(graph.owning_module, str(node.target))
+            elif node.op == "call_function":
+                self.convert(node, self.call)
+                if isinstance(value := self.values[node], Value) and graph is self.program.graph:
+                    set_origin(value, Origin(node.name))
+
     def convert_nodes(self) -> None:
-        specs = iter(self.program.graph_signature.input_specs)
-        for node in self.program.graph.nodes:
-            self.values[node] = _Missing
-            try:
-                if node.op == "placeholder":
-                    self.values[node] = self.placeholder(node, next(specs))
-                elif node.op == "call_function":
-                    self.values[node] = value = self.call(node)
-                    if isinstance(value, Value):
-                        set_origin(value, Origin(node.name))
-            except (*_REFUSALS, _FollowsRefusal) as refusal:
-                if not isinstance(refusal, _FollowsRefusal):
-                    self.refusals.append((node, str(refusal)))
-                self.values[node] = self.stand_in(node.meta.get("val"))
+        graph = self.program.graph
+        for node, spec in zip(graph.find_nodes(op="placeholder"), self.program.graph_signature.input_specs):
+            self.convert(node, partial(self.placeholder, spec=spec))
+        self.convert_calls(graph)
+        node = graph.output_node()
         returned = [item for item in node.all_input_nodes if isinstance(self.values[item], pairs.Complex)]
         self.refusals += [(item, pairs.COMPLEX_RESULT) for item in returned]
         if self.refusals:
@@ -236,7 +275,7 @@ def why_missing(target: Any) -> str:
     if getattr(target, "__name__", "").startswith("auto_functionalized"):
         return "it stands for a custom operator that writes to an argument; let that return a new tensor"
     if isinstance(target, torch._ops.HigherOrderOperator):
-        return "a file has no branches or loops; compute both sides and choose with torch.where"
+        return "a file has nothing like it; use torch.cond or torch.while_loop"
     return "it has no converter"
 
 

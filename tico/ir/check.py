@@ -18,6 +18,8 @@ def check_graph(graph: Graph) -> None:
         for value, inferred in zip(node.outputs, node.infer(), strict=True):
             if value.dtype is not inferred.dtype or not same_shape(value.shape, inferred.shape):
                 raise GraphError(f"{node.op} at {node.source} gives {inferred}, not {value.type}")
+        for nested in node.graphs:
+            check_graph(nested)
         known.update(node.outputs)
     for name, after in graph.state_after.items():
         before = graph.state_before[name]

@@ -10,6 +10,7 @@ import math
 from collections.abc import Collection, Iterable, Iterator
 
 from tico.ir import ops
+from tico.ir.control import passed_on
 from tico.ir.dtypes import DType
 from tico.ir.graph import Graph, Node, Value
 from tico.ir.model import Model
@@ -50,7 +51,7 @@ def leads_to_digits(x: Value) -> bool:
     pending, seen = list(x.uses), set()
     while pending:
         node = pending.pop()
-        if _needs_digits(node) or node.source.needs_float32:
+        if _needs_digits(node) or node.source.needs_float32 or node.op.nests:
             return True
         if node not in seen and node.op in _CHEAP and node.output.dtype.is_float:
             seen.add(node)
@@ -68,12 +69,35 @@ def _adds_a_mild_mask(softmax: Node) -> bool:
     return any(node.op in (ops.ADD, ops.SUB) for node in nodes) and any(1000 <= size < 2**26 for size in sizes)
 
 
-class Digits:
-    """`state` names the states that need their digits whatever this graph does with them."""
+def is_cheap_graph(graph: Graph) -> bool:
+    """Whether it has no layer."""
+    cheap = _CHEAP | _NORMALISING
+    return all(node.op in cheap or node.op.nests or is_short_product(node) for node in graph.all_nodes())
 
-    def __init__(self, graph: Graph, state: Collection[str] = ()) -> None:
+
+def float32_operands(node: Node) -> set[int]:
+    """The places of the operands whose digits a branch or a loop needs, whatever reads its results."""
+    places: set[int] = set()
+    for name, graph in sorted(node.attrs.items(), reverse=True):  # a loop's condition before its body
+        exact = [graph.inputs[place] for place in places]
+        needed = Digits(graph, exact=exact, is_loop_body=name == "body").needed
+        places.update(place for place, x in enumerate(graph.inputs) if x in needed)
+    return places
+
+
+class Digits:
+    """The states named in `state`, and the values in `exact`, need their digits whatever this graph does with them.
+
+    What a loop's body carries from step to step counts as state.
+    """
+
+    def __init__(
+        self, graph: Graph, state: Collection[str] = (), *, exact: Iterable[Value] = (), is_loop_body: bool = False
+    ) -> None:
         self._graph = graph
         self._after = dict(zip(graph.state_before.values(), graph.state_after.values()))
+        carried = dict(zip(graph.inputs, graph.outputs)) if is_loop_body else {}
+        self._after |= carried
         self._mildly_masked = {node for node in graph.nodes if node.op is ops.SOFTMAX and _adds_a_mild_mask(node)}
         self.behind_a_layer: set[Value] = set()
         """The values that a layer leads to. They have been rounded once already."""
@@ -82,6 +106,7 @@ class Digits:
                 self.behind_a_layer.update(node.outputs)
         self._reached: set[Value] = set()
         self._follow(x for name, x in graph.state_before.items() if name in state or self._accumulates(x))
+        self._follow([*exact, *filter(self._accumulates, carried)])
         self._follow(x for node in graph.nodes for x in self._needed_by(node))
         while self._reached and self._follow(self._held_against_each_other()):
             pass
@@ -93,9 +118,13 @@ class Digits:
         """Behind a layer a norm is not, or the whole residual stream of a network would count."""
         if node.op in _NORMALISING:
             return self.behind_a_layer.isdisjoint(node.inputs) or node in self._mildly_masked
+        if node.op.nests:
+            return all(map(is_cheap_graph, node.graphs))
         return node.op in _CHEAP or is_short_product(node) or node.source.needs_float32
 
     def _needed_by(self, node: Node) -> Iterable[Value]:
+        if node.op.nests:
+            return [passed_on(node)[place] for place in float32_operands(node)]
         if node.source.needs_float32:
             return node.outputs
         if _needs_digits(node) or node in self._mildly_masked:

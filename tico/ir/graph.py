@@ -54,6 +54,7 @@ class Op:
         *,
         composite: bool = False,
         may_overflow: bool = False,
+        nests: bool = False,
         indices: Callable[[Node], tuple[Value, tuple[int, ...]]] | None = None,
     ) -> None:
         self.name = name
@@ -62,6 +63,8 @@ class Op:
         """Circle has no such builtin, so a file holds its decomposition."""
         self.may_overflow = may_overflow
         """An integer result may need more bits than the operands have."""
+        self.nests = nests
+        """Its attributes are Graphs, which it runs. It is never folded, since a loop need not end."""
         self.indices = indices
         """For a node with concrete shapes, the operand that holds indices, and the sizes of the indexed axes."""
         self.defaults: dict[str, Any] = getattr(infer, "__kwdefaults__", None) or {}
@@ -150,6 +153,11 @@ class Node:
     @property
     def output(self) -> Value:
         return self.outputs[0]
+
+    @property
+    def graphs(self) -> tuple[Graph, ...]:
+        """The branches of an IF, or the condition and the body of a WHILE."""
+        return tuple(self.attrs.values()) if self.op.nests else ()
 
     def infer(self) -> list[Type]:
         try:
@@ -247,8 +255,19 @@ class Graph:
     def state_after(self) -> dict[str, Value]:
         return dict(zip(self.state_before, self.end.inputs[self._output_count :]))
 
+    def graphs(self) -> Iterator[Graph]:
+        """This Graph, and those of its branches and loops at any depth."""
+        yield self
+        for node in self.nodes:
+            for graph in node.graphs:
+                yield from graph.graphs()
+
+    def all_nodes(self) -> Iterator[Node]:
+        return (node for graph in self.graphs() for node in graph.nodes)
+
     def constants(self) -> Iterator[Value]:
-        read = dict.fromkeys(value for node in (*self.nodes, self.end) for value in node.inputs)
+        """Those of nested Graphs too."""
+        read = dict.fromkeys(x for graph in self.graphs() for node in (*graph.nodes, graph.end) for x in node.inputs)
         return (value for value in read if value.data is not None)
 
     def prune(self) -> None:
@@ -273,7 +292,7 @@ class Graph:
 
         nodes = []
         for node in self.nodes:
-            attrs = {name: sized(item) for name, item in node.attrs.items()}
+            attrs = {name: item.copy(sizes) if node.op.nests else sized(item) for name, item in node.attrs.items()}
             nodes.append(Node(node.op, [copied(value) for value in node.inputs], attrs, node.source))
             for old, new in zip(node.outputs, nodes[-1].outputs):
                 copies[old], new.origin = new, old.origin

@@ -1,5 +1,7 @@
 """The text form of a Graph, for people to read."""
 
+from textwrap import indent
+
 from tico.ir.graph import Graph, Value
 
 
@@ -16,9 +18,11 @@ def graph_text(graph: Graph) -> str:
     for node in graph.nodes:
         for value in node.outputs:
             names[value] = f"%{len(names)}"
-        attrs = [f"{key}={item}" for key, item in node.attrs.items() if item != node.op.defaults.get(key)]
+        nested, plain = (node.attrs, {}) if node.op.nests else ({}, node.attrs)
+        attrs = [f"{key}={item}" for key, item in plain.items() if item != node.op.defaults.get(key)]
         results = ", ".join(f"{names[value]}: {value.type}" for value in node.outputs)
         where = f"  # {node.source}" if node.source.file else ""
         lines.append(f"{results} = {node.op}({', '.join([*map(show, node.inputs), *attrs])}){where}")
+        lines += [f"  {key}:\n{indent(graph_text(inner), '    ')}" for key, inner in nested.items()]
     lines += [f"store {name} = {show(value)}" for name, value in graph.state_after.items()]
     return "\n".join([*lines, f"return {', '.join(map(show, graph.outputs))}"])

@@ -21,14 +21,14 @@ def size_text(count: int) -> str:
 
 def _entry_lines(name: str, entry: Entry) -> list[str]:
     graph = entry.graph
-    counts = Counter(node.op.name for node in graph.nodes)
+    counts = Counter(node.op.name for node in graph.all_nodes())
     optional = {at: f", optional: all {fill} if left out" for at, fill in entry.defaults.items()}
     return [
         f"Signature {name}",
         *(f"  input   {value.name}: {value.type}{optional.get(at, '')}" for at, value in enumerate(graph.inputs)),
         *(f"  state   {key}: {value.type}" for key, value in graph.state_before.items()),
         *(f"  output  {key}: {value.type}" for key, value in zip(entry.output_names, graph.outputs)),
-        f"Operators: {len(graph.nodes)}",
+        f"Operators: {counts.total()}",
         *(f"  {count:6}  {op}" for op, count in counts.most_common()),
     ]
 

@@ -60,4 +60,4 @@ def emit_file(
     with together(), writing(target / SCRIPT) as text, writing(target / WEIGHTS) as weights:
         text.write(script.text.encode())
         torch.save(script.saved, weights)
-    return f"Wrote {target / SCRIPT} ({len(program.calls)} ttnn calls) and {target / WEIGHTS}"
+    return f"Wrote {target / SCRIPT} ({len(program.all_calls)} ttnn calls) and {target / WEIGHTS}"

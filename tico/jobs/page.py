@@ -136,7 +136,7 @@ def _memory(program: Program) -> list[_Markup]:
 
 
 def _by_module(program: Program, launches: Mapping[Step, int] | None) -> list[_Markup]:
-    counts: Mapping[Step, int] = dict.fromkeys(program.calls, 1) if launches is None else launches
+    counts: Mapping[Step, int] = dict.fromkeys(program.all_calls, 1) if launches is None else launches
     modules: dict[str, Counter[str]] = {}
     for step, count in counts.items():
         if count:

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 
-from tico.ir import Data, Graph
+from tico.ir import Data, Graph, Source
 from tico.lowering import rules  # noqa: F401 (importing them fills the table)
 from tico.lowering.fusion import fuse
+from tico.lowering.fusion.control import flatten_control
 from tico.lowering.place import place
 from tico.lowering.plan.guard import guard_of
 from tico.lowering.plan.hidden_rows import hidden_rows_of
@@ -14,6 +17,7 @@ from tico.lowering.plan.memory import plan_memory
 from tico.lowering.plan.schedule import drop_unused, move_transfers_to_the_ends
 from tico.lowering.select.driver import Driver
 from tico.lowering.select.formats import Formats
+from tico.lowering.select.nested import Boundary, NestedDriver
 from tico.lowering.select.overrides import Overrides
 from tico.lowering.select.refusals import Refusals
 from tico.program.settings import Settings
@@ -24,24 +28,41 @@ from tico.support.gc_tuning import few_collections
 
 @few_collections()
 def lower(
-    graph: Graph, settings: Settings, state: Mapping[str, Data] | None = None, refusals: Refusals | None = None
+    graph: Graph,
+    settings: Settings,
+    state: Mapping[str, Data] | None = None,
+    refusals: Refusals | None = None,
+    boundary: Boundary | None = None,
 ) -> Program:
     """The Program that runs `graph`, which has concrete shapes and is rewritten on the way.
 
     `state` is the model's, and gives each state its first value. What ttnn cannot run becomes a host step with a
-    reason, which the session may then refuse. So does what is among `refusals`.
+    reason, which the session may then refuse. So does what is among `refusals`. The Graph of a branch or a loop has
+    a `boundary`.
     """
+    flatten_control(graph)
     overrides = Overrides(graph, settings.formats) if settings.overrides else None
     hidden_rows = hidden_rows_of(graph)
     fuse(graph, settings.precision)
     formats = Formats(graph, settings.precision, settings.target, overrides, settings.float32_state)
-    program = Driver(formats, settings.target, refusals or Refusals()).run(graph, state or {})
+    arguments = formats, settings.target, refusals or Refusals()
+    driver = Driver(*arguments) if boundary is None else NestedDriver(boundary, *arguments)
+    driver.tt.lower_nested = partial(_lower_nested, settings, refusals)
+    program = driver.run(graph, state or {})
     program.guard = guard_of(graph, program)
     program.guard.hidden_rows = hidden_rows
     move_transfers_to_the_ends(program)
     drop_unused(program)
     if settings.optimize:
         place(program, settings.target)
+    program.is_placed |= any(nested.is_placed for nested in program.programs())
     plan_memory(program)
     verify_program(program)
     return program
+
+
+def _lower_nested(
+    settings: Settings, refusals: Refusals | None, graph: Graph, boundary: Boundary, source: Source
+) -> Program:
+    settings = replace(settings, float32_state=boundary.float32_state)
+    return lower(boundary.around(graph, source), settings, None, refusals, boundary)

@@ -95,6 +95,12 @@ class Calls:
             return x
         return self.fill_implicit_tile_padding(x, value)
 
+    def lent(self, x: DeviceTensor) -> DeviceTensor:
+        """`x` for another Program to read, which may overwrite its padding."""
+        x = self._with_own_padding(x)
+        self._last_filled[self.buffers.owner(x)] = None
+        return x
+
     def input(self, shape: Sequence[int], dtype: str, name: str = "") -> HostTensor:
         """Add the Program's next input."""
         self.program.inputs.append(HostTensor(tuple(shape), dtype, name))

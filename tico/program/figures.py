@@ -10,16 +10,19 @@ from tico.program.buffers import Buffers, stays_in_place
 from tico.program.calls import FUNCTIONS
 from tico.program.listing import format_source
 from tico.program.specs import Spec
-from tico.program.steps import Call, DeviceTensor, Download, Program, Release, Upload
+from tico.program.steps import Branch, Call, DeviceTensor, Download, Loop, Program, Release, Upload
 
 
 def figures_of(program: Program) -> dict[str, Any]:
+    """Both sides of a branch count, and one step of a loop."""
+    programs, calls = list(program.programs()), program.all_calls
+    weights = {(weight.key, weight.tensor.spec) for each in programs for weight in each.weights}
     return {
         "host_ops": host_ops(program),
-        "calls": len(program.calls),
-        "transfers": sum(isinstance(step, (Upload, Download)) for step in program.steps),
-        "layout_changes": sum(FUNCTIONS[call.function].changes_layout for call in program.calls),
-        "weight_bytes": sum(weight.tensor.spec.nbytes for weight in program.weights),
+        "calls": len(calls),
+        "transfers": sum(isinstance(step, (Upload, Download)) for each in programs for step in each.steps),
+        "layout_changes": sum(FUNCTIONS[call.function].changes_layout for call in calls),
+        "weight_bytes": sum(spec.nbytes for _, spec in weights),
         "state_bytes": sum(state.tensor.spec.nbytes for state in program.states),
         "peak_activation_bytes": max(activation_bytes(program), default=0),
     }
@@ -51,11 +54,12 @@ def activation_bytes(program: Program, size: Callable[[Spec], int] = lambda spec
         if isinstance(step, Call) and stays_in_place(step):
             owner = buffers.owner(step.results[0])
             live[owner] += bool(live[owner])  # a weight or a state has no count
-        elif isinstance(step, (Call, Upload)):
+        elif isinstance(step, (Call, Upload, Branch, Loop)):
             live.update(step.results)
             total += sum(size(result.spec) for result in step.results)
         elif isinstance(step, Release) and live[owner := buffers.owner(step.tensor)]:
             live[owner] = 0 if step.force else live[owner] - 1
             total -= 0 if live[owner] else size(owner.spec)
-        totals.append(total)
+        nested = step.programs.values() if isinstance(step, Branch | Loop) else ()
+        totals.append(total + max((held for each in nested for held in activation_bytes(each, size)), default=0))
     return totals

@@ -4,19 +4,23 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable
+from textwrap import indent
 from typing import Any
 
 from tico.program.specs import TtnnObject, format_arguments
 from tico.program.steps import (
+    Branch,
     Call,
     DeviceTensor,
     Download,
     HostStep,
+    Loop,
     Program,
     Release,
     Step,
     Tensor,
     Upload,
+    Yield,
     map_tensors,
 )
 
@@ -46,6 +50,8 @@ def format_step(step: Step, name: Namer) -> str:
             return f"download({name(step.tensor)})"
         case HostStep():
             return f"host.{step.operator}({', '.join(map(name, step.operands))})"
+        case Branch() | Loop() | Yield():
+            return f"{type(step).__name__.lower()}({', '.join(map(name, step.operands))})"
         case Release():
             return f"ttnn.deallocate({name(step.tensor)}{'' if step.force else ', force=False'})"
 
@@ -68,6 +74,7 @@ def format_program(program: Program) -> str:
         return names[tensor]
 
     rows = [(f"{name(x)} = input({x.name!r})", format_type(x)) for x in program.inputs]
+    rows += [(f"{name(x)} = argument()", format_type(x)) for x in program.arguments]
     for weight in program.weights:
         rows.append((f"{name(weight.tensor, '%w')} = weight()", format_type(weight.tensor)))
     for state in program.states:
@@ -77,7 +84,10 @@ def format_program(program: Program) -> str:
         action = format_step(step, name)
         results = ", ".join(map(name, step.results))
         rows.append((f"{results} = {action}" if results else f"     {action}", _comment(step)))
-    rows.append((f"return {', '.join(map(name, program.outputs))}", ""))
+        for label, nested in step.programs.items() if isinstance(step, Branch | Loop) else ():
+            rows.append((f"  {label}:\n{indent(format_program(nested), '    ')}", ""))
+    if not any(isinstance(step, Yield) for step in program.steps):
+        rows.append((f"return {', '.join(map(name, program.outputs))}", ""))
     return "\n".join(f"{text:<{_COMMENT_COLUMN}} # {comment}" if comment else text for text, comment in rows)
 
 

@@ -104,7 +104,7 @@ def _checked(model: Model, precision: Precision) -> dict[str, str]:
 
 
 def _require_modules(model: Model, paths: Iterable[str]) -> None:
-    modules = {node.source.module for entry in model.entries.values() for node in entry.graph.nodes}
+    modules = {node.source.module for entry in model.entries.values() for node in entry.graph.all_nodes()}
     known = sorted({path for module in modules for path in lineage(module)} - {""})
     for path in paths:
         if path != "" and path not in known:

@@ -14,7 +14,7 @@ exactly one step, or else an input, a constant, a weight or a state. Every step 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -210,7 +210,61 @@ class Release:
         return ()
 
 
-Step = Call | Upload | Download | HostStep | Release
+@dataclass(eq=False)
+class Branch:
+    """Run one of two Programs. Of `arguments`, those on the host are its inputs, and the others its arguments."""
+
+    predicate: HostTensor
+    arguments: tuple[Tensor, ...]
+    then: Program
+    otherwise: Program
+    results: tuple[DeviceTensor, ...]
+    source: Any = None
+
+    @property
+    def operands(self) -> tuple[Tensor, ...]:
+        return self.predicate, *self.arguments
+
+    @property
+    def programs(self) -> dict[str, Program]:
+        return {"then": self.then, "else": self.otherwise}
+
+
+@dataclass(eq=False)
+class Loop:
+    """While the output of `condition` is true, what `body` yields replaces the first arguments.
+
+    The loop takes their buffers over, since after no step at all they are its results.
+    """
+
+    arguments: tuple[DeviceTensor, ...]
+    condition: Program
+    body: Program
+    results: tuple[DeviceTensor, ...]
+    source: Any = None
+
+    @property
+    def operands(self) -> tuple[DeviceTensor, ...]:
+        return self.arguments
+
+    @property
+    def programs(self) -> dict[str, Program]:
+        return {"condition": self.condition, "body": self.body}
+
+
+@dataclass(eq=False)
+class Yield:
+    """Hand tensors to the Branch or the Loop that runs this Program. Each has a buffer of its own."""
+
+    operands: tuple[DeviceTensor, ...]
+    source: Any = None
+
+    @property
+    def results(self) -> tuple[DeviceTensor, ...]:
+        return ()
+
+
+Step = Call | Upload | Download | HostStep | Release | Branch | Loop | Yield
 
 
 @dataclass(eq=False)
@@ -277,6 +331,20 @@ class Program:
     guard: Guard = field(default_factory=Guard)
     is_placed: bool = False
     """Whether placement has changed it from the plain plan."""
+    arguments: list[DeviceTensor] = field(default_factory=list)
+    """What a Branch or a Loop lends it. It neither changes nor releases them."""
+
+    def programs(self) -> Iterator[Program]:
+        """This Program, and those of its branches and loops at any depth."""
+        yield self
+        for step in self.steps:
+            for nested in step.programs.values() if isinstance(step, Branch | Loop) else ():
+                yield from nested.programs()
+
+    @property
+    def all_calls(self) -> list[Call]:
+        """With both sides of each branch, and one step of each loop."""
+        return [call for program in self.programs() for call in program.calls]
 
     @property
     def calls(self) -> list[Call]:
@@ -292,4 +360,5 @@ class Program:
 
     @property
     def host_steps(self) -> list[HostStep]:
-        return [step for step in self.steps if isinstance(step, HostStep)]
+        """Those of nested Programs too."""
+        return [step for program in self.programs() for step in program.steps if isinstance(step, HostStep)]

@@ -9,7 +9,7 @@ from tico.program.calls import FUNCTIONS, Refused, shared_operand, written_opera
 from tico.program.calls.table import specs_of
 from tico.program.listing import format_source, format_step
 from tico.program.specs import TILE
-from tico.program.steps import Call, DeviceTensor, HostTensor, Program, Release, Step, Tensor
+from tico.program.steps import Call, DeviceTensor, HostTensor, Loop, Program, Release, Step, Tensor, Yield
 
 
 class PlanError(TicoError):
@@ -48,6 +48,7 @@ class _Player:
     def __init__(self, program: Program) -> None:
         self.storage = {x.tensor: _Storage("weight", {x.tensor}) for x in program.weights}
         self.storage |= {x.tensor: _Storage("state", {x.tensor}) for x in program.states}
+        self.storage |= {x: _Storage("argument", {x}) for x in program.arguments}
         self.on_host: set[Tensor] = set(program.inputs)
         self.overwritten: set[DeviceTensor] = set()
         self.kept = set(self.storage)
@@ -65,6 +66,8 @@ class _Player:
             _check(x in self.storage, "reads a tensor that nothing has made")
             _check(x in self.storage[x].names, "reads a tensor that was released")
             _check(x not in self.overwritten, "reads a tensor that was overwritten")
+        if isinstance(step, Loop | Yield):
+            self._hand_on(step.operands[: len(step.results) or None])
         shared = self._call(step) if isinstance(step, Call) else None
         for result in step.results:
             _check(result not in self.storage and result not in self.on_host, "makes a tensor a second time")
@@ -73,6 +76,12 @@ class _Player:
             else:
                 self.storage[result] = self.storage[shared] if shared else _Storage("activation")
                 self.storage[result].names.add(result)
+
+    def _hand_on(self, tensors: tuple[DeviceTensor, ...]) -> None:
+        storages = {self.storage[x] for x in tensors if self.storage[x].kind == "activation"}
+        _check(len(storages) == len(tensors), "hands on a buffer that is not its own, or one buffer twice")
+        for storage in storages:
+            storage.kind = "result"
 
     def _release(self, step: Release) -> None:
         _check(step.tensor in self.storage, "releases a tensor that nothing has made")
@@ -92,7 +101,7 @@ class _Player:
         written = written_operand(call)
         if written is not None:
             storage = self.storage[written]
-            _check(storage.kind != "weight", "overwrites a weight")
+            _check(storage.kind not in ("weight", "argument"), f"overwrites a {storage.kind}")
             _check(storage.kind != "state" or function.writes is not None, "uses a state as scratch space")
             views = [x for x in call.operands if self.storage[x] is storage]
             _check(all(x.spec == written.spec for x in views), "reads a view of the tensor that it writes")

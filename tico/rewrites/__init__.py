@@ -5,6 +5,7 @@ from collections.abc import Collection
 from tico.ir import Graph, Rewrite, rewrite
 from tico.rewrites.constants.fold_constants import fold_constants
 from tico.rewrites.constants.fold_scale_and_shift import fold_scale_and_shift
+from tico.rewrites.control import narrow_control, take_known_branch
 from tico.rewrites.fuse_activations import fuse_activations
 from tico.rewrites.movement.absorb_transposes import absorb_transposes
 from tico.rewrites.movement.gather_to_slice import gather_to_slice
@@ -20,6 +21,8 @@ REWRITES: list[Rewrite] = [
     remove_empty,
     remove_identities,
     fold_constants,
+    take_known_branch,
+    narrow_control,
     gather_to_slice,
     merge_movement,
     sink_broadcasts,
@@ -35,3 +38,6 @@ REWRITES: list[Rewrite] = [
 def simplify(graph: Graph, disable: Collection[str] = ()) -> None:
     """Apply every rewrite whose name is not in `disable`, in place, until none matches."""
     rewrite(graph, [rule for rule in REWRITES if rule.name not in disable])
+    for node in graph.nodes:
+        for nested in node.graphs:
+            simplify(nested, disable)

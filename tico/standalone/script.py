@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import count
 from typing import Any
 
@@ -17,15 +17,18 @@ from tico.program.calls import FUNCTIONS
 from tico.program.listing import format_source
 from tico.program.specs import Memory, Spec, TtnnObject
 from tico.program.steps import (
+    Branch,
     Call,
     DeviceTensor,
     Download,
     HostTensor,
+    Loop,
     Program,
     Release,
     Step,
     Tensor,
     Upload,
+    Yield,
     map_tensors,
 )
 from tico.standalone.source import INDENT, block, call_lines, comment, filled
@@ -51,7 +54,8 @@ class Script:
         self._counts: Counter[str] = Counter()
         self._names: dict[Tensor, str] = {x: f"x{place}" for place, x in enumerate(program.inputs)}
         self._numbers = count()
-        self._recipes = {weight.tensor: weight.make for weight in program.weights}
+        self._recipes = {weight.tensor: weight.make for each in program.programs() for weight in each.weights}
+        self._yielding_to: list[str] = []
         for state in program.states:
             self._names[state.tensor] = self._keep(f"{state.name}/state", state.initial(), state.tensor.spec)
         body = [*self._steps(program.steps), "", *self._ending(program, entry)]
@@ -111,9 +115,39 @@ class Script:
         if isinstance(step, Release):
             name = self._name(step.tensor)
             return [f"ttnn.deallocate({name})" if step.force else f"del {name}"]
+        if isinstance(step, Branch | Loop):
+            return self._control(step)
+        if isinstance(step, Yield):
+            return [f"{self._yielding_to[-1]} = {self._listed(step.operands)}"]
         function, args, kwargs = self._action(step)
         results = ", ".join(self._name(result).path for result in step.results)
         return call_lines(f"{results} = {function}", args, kwargs, 2)
+
+    def _listed(self, tensors: Sequence[Tensor]) -> str:
+        return ", ".join(self._name(x).path for x in tensors)
+
+    def _nested(self, program: Program, arguments: Sequence[Tensor]) -> list[str]:
+        on_host, on_device = ([x for x in arguments if isinstance(x, kind)] for kind in (HostTensor, DeviceTensor))
+        pairs: Iterable[tuple[Any, Any]] = zip(
+            (*program.inputs, *program.arguments), (*on_host, *on_device), strict=True
+        )
+        self._names |= {inner: self._name(outer).path for inner, outer in pairs}
+        return [line and INDENT + line for line in self._steps(program.steps)]
+
+    def _control(self, step: Branch | Loop) -> list[str]:
+        self._yielding_to.append(results := self._listed(step.results))
+        if isinstance(step, Branch):
+            then, otherwise = (self._nested(program, step.arguments) for program in step.programs.values())
+            lines = [f"if {self._name(step.predicate)}:", *then, "else:", *otherwise]
+        else:
+            count = len(step.results)
+            operands = [*step.results, *step.arguments[count:]]
+            lines = [f"{results} = {self._listed(step.arguments[:count])}", "while True:"]
+            lines += self._nested(step.condition, operands)
+            lines += [f"{INDENT}if not {self._name(step.condition.outputs[0])}:", f"{INDENT * 2}break"]
+            lines += self._nested(step.body, operands)
+        self._yielding_to.pop()
+        return lines
 
     def _action(self, step: Step) -> tuple[str, tuple[Any, ...], dict[str, Any]]:
         if isinstance(step, Upload):

@@ -98,7 +98,7 @@ def _pool(op: Op) -> Decoder:
     return decode
 
 
-DECODERS.update({name: _plain(op) for name, op in ops.BY_NAME.items() if not op.composite})
+DECODERS.update({name: _plain(op) for name, op in ops.BY_NAME.items() if not op.composite})  # see also `control`
 DECODERS.update({op.name: _reduction(op) for op in ops.REDUCTIONS})
 DECODERS.update({op.name: _position(op) for op in (ops.ARG_MAX, ops.ARG_MIN)})
 DECODERS.update({op.name: _convolution(op) for op in (ops.CONV_2D, ops.DEPTHWISE_CONV_2D, ops.CONV_3D)})

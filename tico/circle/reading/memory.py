@@ -78,6 +78,8 @@ def peak_bytes(graph: Graph) -> int:
             held[value] = size = sizes.of(value.shape, value.dtype, node)
             live += size
         peak = max(peak, live + sizes.scratch(node) if node.op in _SCRATCH else live)
+        for nested in node.graphs:
+            peak = max(peak, live + peak_bytes(nested))
         for value in (*node.inputs, *node.outputs):
             if readers.get(value, node) is node:
                 live -= held.pop(value, 0)

@@ -48,7 +48,7 @@ _CHECKS: dict[Op, Callable[[Node, float], None]] = {
 
 def check_operands(graph: Graph, most: float) -> None:
     """Constants of more than `most` bytes are not read."""
-    for node in graph.nodes:
+    for node in graph.all_nodes():
         if node.op in _CHECKS:
             try:
                 _CHECKS[node.op](node, most)

@@ -45,6 +45,11 @@ def builtins_of(root: Table) -> list[str]:
     return [_builtin(code) for code in root["operator_codes"]]
 
 
+def subgraph_notes(notes: dict[str, Any]) -> list[dict[str, Any]]:
+    """The entry points come first, and then the subgraphs that IF and WHILE call."""
+    return [*notes["entries"], *notes.get("subgraphs", ())]
+
+
 def stored_data(contents: Contents, buffer: int, shape: tuple[int, ...], dtype: DType, name: str) -> Data:
     within("rank", len(shape), name)
     if buffer >= len(contents.blobs):
@@ -61,7 +66,8 @@ class OperatorReader:
     ) -> None:
         self.contents, self.name, self.builtins, self.decomposer = contents, name, builtins, decomposer
         self.table = contents.root["subgraphs"][index]
-        self.notes = contents.notes["entries"][index] if contents.notes else None
+        self.notes = subgraph_notes(contents.notes)[index] if contents.notes else None
+        self.decoders = DECODERS
         within("tensors", len(self.table["tensors"]))
         within("operators", len(self.table["operators"]))
         self.tensors = list(self.table["tensors"])
@@ -109,7 +115,7 @@ class OperatorReader:
             value = self.values[index] = Value.constant(data, "" if name[:1] == "%" else name)
         return value
 
-    def _check_result(self, builtin: str, value: Value, declared: Type) -> None:
+    def check_type(self, builtin: str, value: Value, declared: Type) -> None:
         pairs = list(zip(value.shape, declared.shape))
         fits = all(a == b or isinstance(a, Sym) or b is DYNAMIC for a, b in pairs)
         if not fits or value.dtype is not declared.dtype or value.rank != len(declared.shape):
@@ -128,7 +134,7 @@ class OperatorReader:
         g, operands = self.g, [self.value(index) for index in indices]
         g.declared = [self.declared(index) for index in results]
         try:
-            made = DECODERS[builtin](g, *operands, **get_options(self.contents.flat, operator, builtin))
+            made = self.decoders[builtin](g, *operands, **get_options(self.contents.flat, operator, builtin))
         except _MISFITS as error:
             raise GraphError(f"{builtin} has operands or options that it does not take ({error})") from error
         values = as_tuple(made)
@@ -138,7 +144,7 @@ class OperatorReader:
             if index in self.values:
                 raise GraphError(f"tensor {index} is written twice, or after it was read")
             if value.shape != declared.shape or value.dtype is not declared.dtype:
-                self._check_result(builtin, value, declared)
+                self.check_type(builtin, value, declared)
             self.values[index] = value = self._as_sizes(value) if g.symbols else value
             if self.notes and value.node is not None and value.origin is None:
                 value.origin = origin_from_name(self.tensors[index]["name"])

@@ -6,11 +6,12 @@ from typing import Any
 from tico.circle.contents import CIRCLE, TFLITE, Contents, damaged, read_contents
 from tico.circle.flat import Table
 from tico.circle.limits import BeyondLimit, within
+from tico.circle.reading.control import Subgraphs
 from tico.circle.reading.foreign import what_it_is
 from tico.circle.reading.interface import read_entry
 from tico.circle.reading.memory import peak_bytes
 from tico.circle.reading.operands import check_operands
-from tico.circle.reading.operators import OperatorReader, builtins_of, stored_data
+from tico.circle.reading.operators import OperatorReader, builtins_of, stored_data, subgraph_notes
 from tico.errors import FileFormatError, TicoError
 from tico.ir import Data, DType, Model, Source
 from tico.ir.data import SMALL_BYTES
@@ -31,7 +32,9 @@ def _signatures(contents: Contents) -> dict[int, Table]:
         expect(index < count, f"a signature is of subgraph {index}, and there is none")
         found.setdefault(index, signature)
     if contents.notes:
-        expect(len(contents.notes["entries"]) == len(found) == count, "its metadata is not for its subgraphs")
+        fits = len(subgraph_notes(contents.notes)) == count
+        fits &= sorted(found) == list(range(len(contents.notes["entries"]))) and 0 in found
+        expect(fits, "its metadata is not for its subgraphs")
     return found
 
 
@@ -75,11 +78,12 @@ def model_of(contents: Contents, name: str, *, fold: bool = True) -> Model:
     signatures, builtins = _signatures(contents), builtins_of(contents.root)
     model = Model({}, settings=notes.get("settings", {}))
     model.state, model.assets = (_stored(contents, notes.get(topic, {})) for topic in ("state", "assets"))
+    nested = range(len(notes.get("entries", ())), len(contents.root["subgraphs"]))
+    subgraphs = Subgraphs(lambda index: OperatorReader(contents, index, name, builtins, decomposer), nested, sources)
     for index in sorted({0, *signatures}):
         key = signatures[index]["signature_key"] if index in signatures else DEFAULT_ENTRY
         expect(key not in model.entries, f"it has two signatures named {key!r}")
-        reader = OperatorReader(contents, index, name, builtins, decomposer)
-        model.entries[key] = read_entry(reader, signatures.get(index), sources)
+        model.entries[key] = read_entry(subgraphs.reader(index), signatures.get(index), sources)
         check_operands(model.entries[key].graph, SMALL_BYTES)
     _check_state(model)
     _check_memory(model, contents.size)

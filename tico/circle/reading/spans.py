@@ -95,7 +95,7 @@ def fold_span(
     node = decomposition = None
     try:
         op, attrs = ops.BY_NAME[name], {key: from_json(item, g.expressions) for key, item in noted.items()}
-        if _are_attributes(op, attrs) and g.can_compute(tuple(attrs.values())):
+        if not op.nests and _are_attributes(op, attrs) and g.can_compute(tuple(attrs.values())):
             g.expressions.check_product(attrs.get("shape", ()))
             node = Node(op, operands, attrs, g.source)
             g.expressions.check_product(node.output.shape)

@@ -38,7 +38,8 @@ class _Widener:
         if node.op is ops.GATHER and (table := node.inputs[0]).data:  # only the rows that are read are widened
             rows = self.g.clone_with(node, Value.constant(table.data, table.name), self.value(node.inputs[1]))
             return (self.g.widen(rows),)
-        return self.g.node(node.op, *map(self.value, node.inputs), **node.attrs).outputs
+        attrs = {name: widened(graph) for name, graph in node.attrs.items()} if node.op.nests else node.attrs
+        return self.g.node(node.op, *map(self.value, node.inputs), **attrs).outputs
 
 
 def widened(graph: Graph) -> Graph:

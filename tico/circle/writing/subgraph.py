@@ -1,6 +1,6 @@
 """From a Graph to a Circle subgraph: decomposing operators, and computing dynamic sizes from SHAPE."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import reduce
 from typing import Any
 
@@ -21,18 +21,29 @@ Indices = dict[Value, int]
 _INT32_RANGE = range(-(2**31), 2**31)
 _BUILTIN_OF_FUNCTION = {"floordiv": "FLOOR_DIV", "max": "MAXIMUM", "min": "MINIMUM"}
 _SIZE = Type((1,), DType.INT32)
+_SUBGRAPH_OPTIONS = {
+    "then_branch": "then_subgraph_index",
+    "else_branch": "else_subgraph_index",
+    "condition": "cond_subgraph_index",
+    "body": "body_subgraph_index",
+}
 
 
 class Subgraph:
-    def __init__(self, buffers: Buffers, decomposer: Decomposer, opcode: Callable[[str, int], int]) -> None:
+    """`others` has all subgraphs of the file, in order. Those that this one calls are added to it."""
+
+    def __init__(
+        self, buffers: Buffers, decomposer: Decomposer, opcode: Callable[[str, int], int], others: list["Subgraph"]
+    ) -> None:
         self.spans: list[Any] = []
         self.sources: list[Source] = []
         """One for each operator."""
-        self._buffers, self._decomposer, self._opcode = buffers, decomposer, opcode
-        self._table = schema.SubGraphT(tensors=[], operators=[])
+        self._buffers, self._decomposer, self._opcode, self._others = buffers, decomposer, opcode, others
+        self.table = schema.SubGraphT(tensors=[], operators=[])
         self._source = Source()
         self._made: dict[Hashable, int] = {}
         self._symbols: dict[Symbol, tuple[int, Value, int]] = {}
+        self._given_symbols: Sequence[Symbol] = ()
 
     def write(self, name: str, graph: Graph, state_prefix: str) -> Any:
         names = {value: value.name for value in graph.inputs}
@@ -42,35 +53,67 @@ class Subgraph:
             for axis, dim in enumerate(value.shape):
                 if linear := as_linear(dim):
                     self._symbols.setdefault(linear[0], (indices[value], value, axis))
+        self.table.name, self.table.inputs = name, [indices[value] for value in names]
+        self._write_nodes(graph, indices)
+        return self.table
+
+    def _write_called(self, name: str, graph: Graph, symbols: Sequence[Symbol]) -> None:
+        """The dynamic sizes are further inputs, since the operands' shapes need not give them."""
+        indices = {value: self._tensor(value.type, value.name) for value in graph.inputs}
+        self._made |= {each: self._tensor(_SIZE, each.name) for each in symbols}
+        self._given_symbols = symbols
+        self.table.name, self.table.inputs = name, list(range(len(self.table.tensors)))
+        varying = set(graph.inputs)
+        for node in graph.nodes:
+            varying.update(() if varying.isdisjoint(node.inputs) else node.outputs)
+        self._write_nodes(graph, indices, set(graph.outputs) - varying)
+
+    def _write_nodes(self, graph: Graph, indices: Indices, fixed: Collection[Value] = ()) -> None:
+        """LiteRT computes the `fixed` outputs when it opens the file, and its IF and WHILE then free them twice."""
         for node in graph.nodes:
             self._source = node.source
             self._node(node, indices)
-
-        self._table.name, self._table.outputs = name, []
-        self._table.inputs = [indices[value] for value in names]
-        edges = set(self._table.inputs)
+        self.table.outputs = []
+        edges = set(self.table.inputs)
         for value in graph.end.inputs:
             index = self._index(value, indices)
-            # Runtimes expect each output to be a tensor of its own that an operator writes.
-            if index in edges or self._is_constant(index):
+            if value in fixed:  # it never computes a SELECT_V2 in advance
+                flag = self._index(Value.constant(literal(True, DType.BOOL)), {})
+                index = self._single("SELECT_V2", [flag, index, index], value.type)
+            elif index in edges or self._is_constant(index):
+                # Runtimes expect each output to be a tensor of its own that an operator writes.
                 index = self._single("RESHAPE", [index, self._integers(value.shape)], value.type)
-            self._table.outputs.append(index)
+            self.table.outputs.append(index)
             edges.add(index)
-        return self._table
+
+    def _control(self, node: Node, indices: Indices) -> None:
+        symbols, options = [*self._symbols, *self._given_symbols], {}
+        for name, graph in node.attrs.items():
+            index = options[_SUBGRAPH_OPTIONS[name]] = len(self._others)
+            self._others.append(called := Subgraph(self._buffers, self._decomposer, self._opcode, self._others))
+            called._source = self._source
+            called._write_called(f"{name}_{index}", graph, symbols)
+            if name == "body":  # it returns every operand
+                called.table.outputs += called.table.inputs[len(node.outputs) :]
+        operands = [*(self._index(value, indices) for value in node.inputs), *map(self._factor, symbols)]
+        types = [value.type for value in (node.outputs if node.op is ops.IF else node.inputs)]
+        results = [self._tensor(kind) for kind in types + [_SIZE] * len(symbols) * (node.op is ops.WHILE)]
+        indices.update(zip(node.outputs, results))
+        self._operator(node.op.name, operands, results, options, 1)
 
     def _is_constant(self, index: int) -> bool:
-        tensor = self._table.tensors[index]
+        tensor = self.table.tensors[index]
         return tensor.buffer != 0 or 0 in tensor.shape
 
     def _tensor(self, kind: Type, name: str = "", buffer: int = 0) -> int:
-        index = len(self._table.tensors)
+        index = len(self.table.tensors)
         shape = [dim if isinstance(dim, int) else 1 for dim in kind.shape]
         if any(dim not in _INT32_RANGE for dim in shape):
             raise ExportError(f"A tensor at {self._source} is {kind}, and Circle's dimensions end at 2**31. Split it.")
         tensor = schema.TensorT(shape, tensor_type(kind.dtype), buffer, name or f"%{index}", hasRank=True)
         if not is_static(kind.shape):
             tensor.shapeSignature = [dim if isinstance(dim, int) else -1 for dim in kind.shape]
-        self._table.tensors.append(tensor)
+        self.table.tensors.append(tensor)
         return index
 
     def _once(self, key: Hashable, make: Callable[[], int]) -> int:
@@ -89,7 +132,7 @@ class Subgraph:
     ) -> None:
         operator = schema.OperatorT(self._opcode(builtin, version), inputs, outputs)
         set_options(operator, builtin, options)
-        self._table.operators.append(operator)
+        self.table.operators.append(operator)
         self.sources.append(self._source)
 
     def _single(self, builtin: str, inputs: list[int], result: Type, **options: Any) -> int:
@@ -98,13 +141,15 @@ class Subgraph:
         return index
 
     def _node(self, node: Node, indices: Indices) -> None:
-        first_new = len(self._table.tensors)
+        first_new = len(self.table.tensors)
         decomposition = self._decomposer(node)
-        if decomposition is None:
+        if node.op.nests:
+            self._control(node, indices)
+        elif decomposition is None:
             self._builtin(node, indices)
         else:
             operands = [self._index(value, indices) for value in node.inputs]
-            first_new, inner = len(self._table.tensors), dict(zip(decomposition.inputs, operands))
+            first_new, inner = len(self.table.tensors), dict(zip(decomposition.inputs, operands))
             for part in decomposition.nodes:
                 self._builtin(part, inner)
             results = [self._index(value, inner) for value in decomposition.outputs]
@@ -113,7 +158,7 @@ class Subgraph:
             self.spans.append([node.op.name, attrs, operands, results])
         for value in node.outputs:
             if value.origin and indices[value] >= first_new and not self._is_constant(indices[value]):
-                self._table.tensors[indices[value]].name = origin_to_name(value.origin)
+                self.table.tensors[indices[value]].name = origin_to_name(value.origin)
 
     def _builtin(self, node: Node, indices: Indices) -> None:
         if node.op is ops.DIMS:
@@ -155,8 +200,11 @@ class Subgraph:
         return reduce(lambda a, b: self._once((builtin, a, b), lambda: self._single(builtin, [a, b], _SIZE)), sizes)
 
     def _term(self, atoms: Sequence[Atom], coefficient: int) -> int:
-        factors = [self._once(atom, lambda atom=atom: self._atom(atom)) for atom in atoms]  # type: ignore[misc]
+        factors = list(map(self._factor, atoms))
         return self._combined("MUL", factors if atoms and coefficient == 1 else [*factors, self._size(coefficient)])
+
+    def _factor(self, atom: Atom) -> int:
+        return self._once(atom, lambda: self._atom(atom))
 
     def _size(self, dim: Dim) -> int:
         return self._integers((dim,))

@@ -34,6 +34,10 @@ def _signature(name: str, index: int, entry: Entry, table: Any) -> Any:
     return schema.SignatureDefT(list(inputs), list(outputs), name, index)
 
 
+def _operator_notes(subgraph: Subgraph, sources: dict[Source, int]) -> dict[str, Any]:
+    return {"spans": subgraph.spans, "sources": [_numbered(sources, source) for source in subgraph.sources]}
+
+
 def _entry_notes(entry: Entry, subgraph: Subgraph, sources: dict[Source, int]) -> dict[str, Any]:
     return {
         "parameters": [[p.name, tree_to_json(p.tree), p.keyword_only] for p in entry.parameters],
@@ -42,8 +46,7 @@ def _entry_notes(entry: Entry, subgraph: Subgraph, sources: dict[Source, int]) -
         "conditions": to_json(entry.conditions),
         "written_inputs": sorted(entry.written_inputs.items()),
         "state": list(entry.graph.state_before),
-        "spans": subgraph.spans,
-        "sources": [_numbered(sources, source) for source in subgraph.sources],
+        **_operator_notes(subgraph, sources),
         **({"defaults": sorted(entry.defaults.items())} if entry.defaults else {}),
     }
 
@@ -54,15 +57,18 @@ def write_model(model: Model, file: BinaryIO, *, tflite: bool = False) -> None:
     buffers, decomposer = Buffers(), Decomposer()
     codes: dict[tuple[str, int], int] = {}
     sources: dict[Source, int] = {}
-    flat = schema.ModelT(version=_SCHEMA_VERSION, subgraphs=[], signatureDefs=[])
+    flat = schema.ModelT(version=_SCHEMA_VERSION, signatureDefs=[])
     entries = []
+    subgraphs: list[Subgraph] = []
+    subgraphs += [Subgraph(buffers, decomposer, lambda *code: _numbered(codes, code), subgraphs) for _ in model.entries]
     for index, (name, entry) in enumerate(model.entries.items()):
-        subgraph = Subgraph(buffers, decomposer, lambda *code: _numbered(codes, code))
+        subgraph = subgraphs[index]
         edges = {"halves": half_edges(entry.graph)} if tflite else {}
         entry = replace(entry, graph=widened(entry.graph)) if tflite else entry
-        flat.subgraphs.append(subgraph.write(name, entry.graph, STATE_PREFIX))
-        flat.signatureDefs.append(_signature(name, index, entry, flat.subgraphs[-1]))
+        flat.signatureDefs.append(_signature(name, index, entry, subgraph.write(name, entry.graph, STATE_PREFIX)))
         entries.append(_entry_notes(entry, subgraph, sources) | edges)
+    called = [_operator_notes(subgraph, sources) for subgraph in subgraphs[len(entries) :]]
+    flat.subgraphs = [subgraph.table for subgraph in subgraphs]
     flat.operatorCodes = [_operator_code(*code) for code in codes]
 
     def stored(named: dict[str, Data]) -> dict[str, Any]:
@@ -70,6 +76,7 @@ def write_model(model: Model, file: BinaryIO, *, tflite: bool = False) -> None:
 
     notes = {
         "entries": entries,
+        **({"subgraphs": called} if called else {}),
         "sources": [[s.file, s.line, s.text, s.module, s.op] for s in sources],
         "state": stored(model.state),
         "assets": stored(model.assets),

@@ -6,6 +6,7 @@ from tico.devices.cpu.aliases import Aliases
 from tico.devices.cpu.binding import BoundKernel, Context
 from tico.devices.cpu.hoisting import hoisting
 from tico.devices.cpu.kernels import caches, layers
+from tico.devices.cpu.kernels.control import bind_control
 from tico.devices.cpu.kernels.direct import bind_directly
 from tico.devices.cpu.schedule import Schedule
 from tico.ir import Builder, DType, Graph, Node, Op, Rewrite, Value, ops, rewrite
@@ -17,7 +18,13 @@ from tico.rewrites.patterns.silu import fuse_silu
 
 _PACKING = (ops.FULLY_CONNECTED, ops.BATCH_MATMUL, ops.CONV_2D, ops.DEPTHWISE_CONV_2D)
 
+
+def _bind_control(node: Node, context: Context, aliases: Aliases) -> BoundKernel:
+    return bind_control(node, lambda graph: fast_schedule(graph, context))
+
+
 _BINDERS: dict[Op, Callable[[Node, Context, Aliases], BoundKernel]] = {
+    **dict.fromkeys((ops.IF, ops.WHILE), _bind_control),
     layers.LINEAR: layers.bind_linear,
     layers.CONVOLUTION: layers.bind_convolution,
     layers.MAX_POOL: layers.bind_max_pool,

@@ -13,6 +13,8 @@ from tico.devices.cpu.schedule import Schedule
 from tico.devices.cpu.weights import PackedWeights
 from tico.devices.host import HostBackend, HostRunner
 from tico.ir import Graph, Model
+from tico.ir.control import has_loop
+from tico.kernels.control import loops_end_after
 
 # This guard skips autograd as inference mode does, but its results are ordinary tensors.
 _without_autograd: Callable[[], Any] = getattr(torch._C, "_AutoDispatchBelowADInplaceOrView", torch.no_grad)
@@ -55,10 +57,24 @@ class CpuRunner(HostRunner):
             vars(self).pop(schedule, None)
 
 
+class _TimedRunner(CpuRunner):
+    """Only a loop can keep `cpu` from ending, so only a Graph with one watches the clock."""
+
+    def __init__(self, graph: Graph, context: Context, timeout: float) -> None:
+        super().__init__(graph, context)
+        self._timeout = timeout
+
+    def __call__(self, inputs: Sequence[Tensor], observer: Observer | None = None) -> list[Tensor]:
+        with loops_end_after(self._timeout):
+            return super().__call__(inputs, observer)
+
+
 class CpuBackend(HostBackend):
     def __init__(self, model: Model, options: Options) -> None:
         super().__init__(model, options)
         self._context = Context(PackedWeights(model), self.state)
 
     def prepare(self, graph: Graph) -> Runner:
+        if self.options.timeout is not None and has_loop(graph):
+            return _TimedRunner(graph, self._context, self.options.timeout)
         return CpuRunner(graph, self._context)

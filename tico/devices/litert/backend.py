@@ -27,6 +27,7 @@ from tico.devices.host import HostRunner
 from tico.devices.litert.watch import LARGEST, watched, why_refused
 from tico.errors import DeviceError, TicoWarning
 from tico.ir import Entry, Graph, Model, Node, Parameter, Tree, rewrite
+from tico.ir.control import has_loop
 from tico.ir.model import DEFAULT_ENTRY
 
 _MOST_OPEN_BYTES = 2 << 30
@@ -94,13 +95,15 @@ class LiteRtRunner(HostRunner):
         self._backend = backend
         known = graph.copy()
         rewrite(known, [hoisting()])
-        values = (*known.end.inputs, *(value for node in known.nodes for value in node.inputs))
+        values = (x for each in known.graphs() for node in (*each.nodes, each.end) for x in node.inputs)
         self._has_empty = not all(value.numel for value in values)
         if self._has_empty and not backend.options.fallback:
             raise _refusal("it computes with empty tensors")
         if self._has_empty:
             return
-        if refused := [f"{node.op} at {node.source} {why}" for node in known.nodes if (why := why_refused(node))]:
+        self._may_not_end = backend.options.timeout is not None and has_loop(known)
+        nodes = known.all_nodes()
+        if refused := [f"{node.op} at {node.source} {why}" for node in nodes if (why := why_refused(node))]:
             raise _refusal("; ".join(dict.fromkeys(refused)))
         self.watched, self._checks = watched(known)
         self._dtypes = [value.dtype.to_torch() for value in graph.end.inputs]
@@ -115,6 +118,8 @@ class LiteRtRunner(HostRunner):
             raise DeviceError('LiteRT shows no values inside a model. Use device="cpu".')
         if self._has_empty:
             return self._fall_back("it computes with empty tensors", inputs)
+        if self._may_not_end:
+            return self._fall_back("a timeout cannot end a loop on LiteRT", inputs)
         state, names = self._backend.state, self.graph.state_before
         given = [*inputs, *(state[name] for name in names)]
         if not all(_is_within(tensor, math.inf) for tensor in given):

@@ -5,12 +5,14 @@ integer division can kill the process. So wherever such a number can arise, the 
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import IntEnum
+from functools import partial, reduce
 
 import numpy as np
 
 from tico.ir import Builder, DType, Graph, Node, Op, Value, ops
+from tico.ir.control import branch, loop
 from tico.ir.digits import PRODUCTS, Digits
 
 LARGEST = 3.4e38
@@ -83,8 +85,8 @@ def _non_finite_in(low: float, high: float) -> NonFinite:
 
 
 class _Watcher:
-    def __init__(self, graph: Graph) -> None:
-        self.g = Builder()
+    def __init__(self, graph: Graph, g: Builder) -> None:
+        self.g = g
         self._behind_a_layer = Digits(graph).behind_a_layer
         self._masks: set[Value] = set()
         """What the largest floats, as constants, lead to. Such a mask is no overflow."""
@@ -104,15 +106,43 @@ class _Watcher:
 
     def add(self, node: Node) -> None:
         self.g.source, operands = node.source, list(map(self.copy_of, node.inputs))
+        if node.op.nests:
+            return self._add_control(node, operands)
         conditions = [*self._make_safe(node, operands), *self._in_domain(node, operands)]
         made = self.g.node(node.op, *operands, **node.attrs)
         self._copies.update(zip(node.outputs, made.outputs))
         if node.op is ops.POW and node.output.dtype.is_float and operands[1].scalar not in (2, 3):
             conditions.append(self._is_finite(made.output))
         conditions += map(self._is_finite, self._may_overflow(node, made))
-        for condition in (*conditions, *self._follow_constants(made)):
+        self._require([*conditions, *self._follow_constants(made)], node)
+
+    def _require(self, conditions: Iterable[Value], node: Node) -> None:
+        for condition in conditions:
             whole = self.g.reduce(ops.REDUCE_ALL, self.g.reshape(condition, (-1,)), [0], keep_dims=True)
             self.checks.append((whole, f"{node.op} at {node.source}"))
+
+    def _add_control(self, node: Node, operands: list[Value]) -> None:
+        """Its Graphs are watched too, and it gets one more result: whether all their checks held."""
+        self._require([self._is_finite(x) for x in operands if self._non_finite.get(x)], node)
+        if node.op is ops.IF:
+            sides = (partial(_Watcher.inline, node.attrs[side]) for side in ("then_branch", "else_branch"))
+            *results, held = branch(self.g, operands[0], operands[1:], *sides)
+        else:
+            *results, _, held = _watched_loop(self.g, node, operands)
+        self._copies.update(zip(node.outputs, results))
+        self._require([held], node)
+
+    @staticmethod
+    def inline(graph: Graph, g: Builder, *operands: Value) -> list[Value]:
+        """The outputs of a nested Graph, and then whether its checks held."""
+        watcher = _Watcher(graph, g)
+        watcher._copies.update(zip(graph.inputs, operands))
+        for node in graph.nodes:
+            watcher.add(node)
+        outputs = [watcher.copy_of(x) for x in graph.outputs]
+        watcher._require([watcher._is_finite(x) for x in outputs if watcher._non_finite.get(x)], graph.end)
+        checks = [check for check, _ in watcher.checks] or [g.constant([True], DType.BOOL)]
+        return [*outputs, reduce(partial(g.binary, ops.LOGICAL_AND), checks)]
 
     def _may_overflow(self, node: Node, made: Node) -> Iterator[Value]:
         """Every result before the first layer. Behind it that would be slow, so only where an overflow vanishes."""
@@ -191,9 +221,26 @@ class _Watcher:
             yield from map(self._is_finite, non_finite)
 
 
+def _watched_loop(g: Builder, node: Node, operands: list[Value]) -> Sequence[Value]:
+    """It also carries its condition, which can then be watched, and whether all checks held. It ends if not."""
+    count = len(node.outputs)
+
+    def body(g: Builder, *given: Value) -> list[Value]:
+        shared = given[count + 2 :]
+        *carried, stepped = _Watcher.inline(node.attrs["body"], g, *given[:count], *shared)
+        goes_on, tested = _Watcher.inline(node.attrs["condition"], g, *carried, *shared)
+        return [*carried, goes_on, g.binary(ops.LOGICAL_AND, stepped, tested)]
+
+    def condition(g: Builder, *given: Value) -> list[Value]:
+        return [g.binary(ops.LOGICAL_AND, g.reshape(given[count], (1,)), given[count + 1])]
+
+    first = _Watcher.inline(node.attrs["condition"], g, *operands)
+    return loop(g, [*operands[:count], *first], operands[count:], condition, body)
+
+
 def watched(graph: Graph) -> tuple[Graph, list[str]]:
     """`graph` with its state as further inputs and outputs, and then the checks. Also what each check is about."""
-    watcher = _Watcher(graph)
+    watcher = _Watcher(graph, Builder())
     for node in graph.nodes:
         watcher.add(node)
     inputs = [watcher.copy_of(value) for value in (*graph.inputs, *graph.state_before.values())]

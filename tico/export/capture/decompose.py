@@ -15,6 +15,7 @@ import tico.export.capture.aten_decompositions  # noqa: F401 (they register them
 from tico.errors import TicoWarning
 from tico.export import converters  # noqa: F401 (they register themselves)
 from tico.export.capture.fast_decompose import fast_decompose, is_ready
+from tico.export.capture.higher_order import constants_spelled_out, stand_in_for
 from tico.export.capture.in_place import NeedsSecondTrace, is_idle_dropout
 from tico.export.capture.torch_export import explain, quiet_torch
 from tico.export.conditions import restore_guards
@@ -61,11 +62,12 @@ def _as_view(node: fx.Node) -> _Call | None:
 
 
 @contextmanager
-def _views_shown(program: ExportedProgram) -> Iterator[None]:
-    """Swap in the calls of `_as_view` for a while, so that the second trace sees writes through those views."""
+def _stand_ins(program: ExportedProgram) -> Iterator[None]:
+    """Swap in the calls of `_as_view` and of `higher_order` for a while, which the second trace can follow."""
     modules = [part for part in program.graph_module.modules() if isinstance(part, fx.GraphModule)]
     nodes = [node for module in modules for node in module.graph.nodes]
     views = {node: call for node in nodes if (call := _as_view(node))} if any(map(writes_in_place, nodes)) else {}
+    views |= {node: call for node in nodes if (call := stand_in_for(node))}
     before = {node: (node.target, node.args, node.kwargs) for node in views}
 
     def become(calls: dict[fx.Node, _Call]) -> None:
@@ -110,7 +112,7 @@ def _without_second_trace(program: ExportedProgram) -> ExportedProgram | None:
 
 def _traced_again(program: ExportedProgram) -> ExportedProgram:
     try:
-        with quiet_torch(), _views_shown(program):
+        with quiet_torch(), _stand_ins(program), constants_spelled_out(program.graph_module):
             return program.run_decompositions(decomposition_table() | _for_hidden_writes(program))
     except Exception as error:
         raise explain(error, "torch cannot decompose the captured model") from error

@@ -29,6 +29,9 @@ def _relative(file: str) -> str:
 
 def _frames(trace: str) -> list[tuple[str, str, str]]:
     frames = _FRAME.findall(trace)
+    if nested := [place for place, frame in enumerate(frames) if frame[0].startswith("<eval_with_key")]:
+        # torch runs a branch through code that it generates, some of it without a file.
+        frames[nested[0] :] = [frame for frame in frames[nested[0] :] if frame[0] != "<string>"]
     return [frame for frame in frames if not is_library(frame[0])] or [f for f in frames if f[0].endswith(".py")]
 
 

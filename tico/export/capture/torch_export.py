@@ -16,6 +16,7 @@ from torch.utils import _pytree as pytree
 
 from tico.errors import ExportError, InputError, TicoWarning
 from tico.export.capture.patches import patched_torch
+from tico.export.capture.python_branches import with_control_flow
 from tico.export.capture.sources import exact_lines
 from tico.export.capture.strides import check_strides
 from tico.export.state.arguments import changed_containers
@@ -27,9 +28,7 @@ from tico.support.memory import Memory, is_registered, restored
 from tico.support.turns import one_at_a_time
 from tico.support.user_code import cause_of, library_advice, package_at_fault, user_line
 
-_DATA_DEPENDENT = (
-    "its control flow or a shape depends on the values in a tensor, and an exported graph has one path and known shapes"
-)
+_DATA_DEPENDENT = "its control flow or a shape depends on the values in a tensor, which a trace cannot follow"
 _CHANGED_ARGUMENT = (
     "forward() adds, removes or replaces items of its argument {}, and a session leaves that argument as it is. If the "
     "caller needs the change, return the new values, or write into the tensors with copy_()."
@@ -69,7 +68,9 @@ def explain(error: BaseException, doing: str, *, scripted: bool = False) -> Expo
     if "DataDependent" in name or "Unbacked" in name or "data-dependent" in str(error)[:300].lower():
         if package := package_at_fault(error):
             return ExportError(f"{doing}: {_DATA_DEPENDENT}.{where}\n{library_advice(package)}")
-        return ExportError(f"{doing}: {_DATA_DEPENDENT}. Use torch.where or a mask instead.{where}")
+        if rewritten := with_control_flow(error):
+            return ExportError(f"{doing}: {_DATA_DEPENDENT}.{where}\nWrite it like this:\n{rewritten}")
+        return ExportError(f"{doing}: {_DATA_DEPENDENT}. Use torch.where, a mask or torch.cond instead.{where}")
     if fixed := _FIXED.findall(str(error)):
         sizes = " and ".join(f"{dimension} to {size}" for dimension, size in dict(fixed).items())
         return ExportError(

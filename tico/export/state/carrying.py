@@ -108,13 +108,18 @@ def _written(node: fx.Node) -> list[Any]:
     return tensors_in(fx.map_arg(list(targets), lambda operand: operand.meta.get("val")))
 
 
+def written_storages(module: torch.nn.Module) -> set[Any]:
+    """The storages of the fake tensors that a graph, or one inside it, writes to in place."""
+    nodes = (node for part in module.modules() if isinstance(part, fx.GraphModule) for node in part.graph.nodes)
+    return {storage_of(fake) for node in nodes if writes_in_place(node) for fake in _written(node)}
+
+
 def writes_to_constants(program: ExportedProgram) -> bool:
     """Whether it writes in place to a tensor that is neither a buffer, a parameter, an input, nor made by it."""
     inputs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs)
     constants = [node.meta.get("val") for node, spec in inputs if spec.kind is InputKind.CONSTANT_TENSOR]
-    graphs = [part.graph for part in program.graph_module.modules() if isinstance(part, fx.GraphModule)]
-    written = (fake for graph in graphs for node in graph.nodes if writes_in_place(node) for fake in _written(node))
-    return bool(constants) and not set(map(storage_of, tensors_in(constants))).isdisjoint(map(storage_of, written))
+    storages = set(map(storage_of, tensors_in(constants)))
+    return bool(storages) and not storages.isdisjoint(written_storages(program.graph_module))
 
 
 def drop_second_names(program: ExportedProgram) -> None:

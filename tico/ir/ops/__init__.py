@@ -4,6 +4,7 @@ Operands of one operator have one dtype; converters cast first. Axes are never n
 constant operand (a shape, a permutation, axes, padding) is an attribute here, and may hold symbolic dimensions.
 """
 
+from tico.ir.ops.control import *  # noqa: F403
 from tico.ir.ops.declare import ACTIVATIONS as ACTIVATIONS
 from tico.ir.ops.declare import BY_NAME as BY_NAME
 from tico.ir.ops.declare import broadcast_shapes as broadcast_shapes

@@ -56,6 +56,8 @@ def split_batch(graph: Graph, chips: int) -> tuple[Graph, Batch]:
 
 def _result_split(node: Node, splits: dict[Value, Split]) -> Split:
     """The split of the result that asks of each operand with rows just the split that it has."""
+    if node.op.nests:
+        raise _refusal(f"{_place(node)} reads the batch, and all chips have to take the same branches and steps")
     x = next(x for x in node.inputs if x in splits)
     if node.op is ops.RESHAPE:
         candidates = [reshaped(splits[x], x, node.output)]

@@ -9,6 +9,7 @@ from typing import Any
 
 from tico.errors import DeviceError
 from tico.ir import Data, Graph, rewrite
+from tico.lowering.fusion.control import flatten_control
 from tico.lowering.mesh.data_parallel import Batch, split_batch
 from tico.lowering.mesh.tensor_parallel import split_weights
 from tico.lowering.pipeline import lower
@@ -34,6 +35,7 @@ def lower_for_mesh(
     graph: Graph, settings: Settings, state: Mapping[str, Data] | None = None, refusals: Refusals | None = None
 ) -> MeshProgram:
     chips = settings.chips
+    flatten_control(graph)
     rewrite(graph, [fold_lazily, matmul_to_linear, drop_gather_in_order])
     if settings.parallel == "data":
         local, batch = split_batch(graph, chips)

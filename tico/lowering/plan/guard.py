@@ -17,7 +17,7 @@ def guard_of(graph: Graph, program: Program) -> Guard:
     known = {*graph.inputs, *graph.constants()}
     limits: list[Limit] = []
     for node in graph.nodes:
-        if node.op.name in ops.BY_NAME and known.issuperset(node.inputs):
+        if node.op.name in ops.BY_NAME and not node.op.nests and known.issuperset(node.inputs):
             known.update(value for value in node.outputs if not value.dtype.is_float)
         if node not in on_host:
             limits += (limit for limit in _limits(node, bounded) if limit.value in known and limit.value.numel)

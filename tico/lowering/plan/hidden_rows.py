@@ -63,7 +63,7 @@ class _Finder:
 
     def _copy(self, node: Node) -> None:
         operands = list(map(self._copy_of, node.inputs))
-        if len(node.outputs) == 1:
+        if len(node.outputs) == 1 and not node.op.nests:
             self._copies[node.output] = self.g.clone_with(node, *operands)
 
     def hidden(self, x: Value, steps: int) -> Value | None:

@@ -6,13 +6,14 @@ from collections import Counter
 
 from tico.program.buffers import Buffers
 from tico.program.calls import FUNCTIONS
-from tico.program.steps import Call, DeviceTensor, Program, Release, Step
+from tico.program.steps import Call, DeviceTensor, Loop, Program, Release, Step, Yield
 
 
 def plan_memory(program: Program) -> None:
     """Give calls their destinations, and insert the releases."""
     last_use = {x: step for step in program.steps for x in (*step.operands, *step.results)}
     kept = {weight.tensor for weight in program.weights} | {state.tensor for state in program.states}
+    kept.update(program.arguments)
     buffers = Buffers()
     live: Counter[DeviceTensor] = Counter()  # for each buffer, how many of its tensors are still to be read
 
@@ -30,7 +31,8 @@ def plan_memory(program: Program) -> None:
         planned.append(step)
         for x in dying:
             # A tensor that may share its buffer is only dropped, which frees the buffer if it turns out not to.
-            planned.append(Release(x, is_alone(x), step.source))
+            is_handed_on = isinstance(step, Loop | Yield)
+            planned.append(Release(x, is_alone(x) and not is_handed_on, step.source))
             live[buffers.owner(x)] -= 1
     program.steps = planned
 

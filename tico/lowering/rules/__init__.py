@@ -22,7 +22,7 @@ A rule has the operator's own operands and attributes, after a `Lowerer`, and re
 - Rules release nothing and choose no destinations: the memory planner does.
 """
 
-from tico.lowering.rules import attention, collective, decoding, matmul, norm, reduction
+from tico.lowering.rules import attention, collective, control, decoding, matmul, norm, reduction
 from tico.lowering.rules.moves import indexing, long_rows, movement
 from tico.lowering.rules.pointwise import angles, elementwise, powers
 from tico.lowering.rules.spatial import conv, pool, resize
@@ -31,6 +31,7 @@ __all__ = [
     "angles",
     "attention",
     "collective",
+    "control",
     "conv",
     "decoding",
     "elementwise",

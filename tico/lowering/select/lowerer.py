@@ -16,7 +16,7 @@ from tico.program.builder import Calls
 from tico.program.calls import Refused, refuse_unless
 from tico.program.sharding import BUDGET
 from tico.program.specs import DRAM, ROW_MAJOR, TILE, DataType, Layout, Memory, Spec
-from tico.program.steps import DeviceTensor, HostTensor
+from tico.program.steps import DeviceTensor, HostTensor, Program
 from tico.program.target import Target
 from tico.rewrites.constants.folding import FoldingBuilder
 
@@ -46,6 +46,8 @@ class Lowerer(Calls):
         self.g = FoldingBuilder()
         """Makes Graph values inside a rule. Their nodes are lowered when the rule asks for one or returns."""
         self.node: Node
+        self.lower_nested: Callable[..., Program]
+        """From the Graph of a branch or a loop, its Boundary and its source, to its Program."""
         self.layout: Layout | None = None
         self.preferred_layouts: dict[Value, Layout] = {}
         self.lowered: set[Node] = set()

@@ -26,6 +26,8 @@ def tested_values(graph: Graph) -> set[Value]:
 
 
 def _is_test(node: Node) -> bool:
+    if node.op.nests or node.attrs.get("keeps_nan"):  # the latter stands for a test outside a branch or a loop
+        return not node.op.nests or any(map(tested_values, node.graphs))
     if node.op not in COMPARISONS or not node.inputs[0].dtype.is_float:
         return False
     a, b = node.inputs

@@ -1,14 +1,15 @@
 """What the passes share for reading and editing an ExportedProgram."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
+from copy import copy
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
+from torch.export.graph_signature import ExportGraphSignature, InputKind
 
 from tico.passes.base import PassResult
 
@@ -55,7 +56,17 @@ def writes_in_place(node: fx.Node) -> bool:
 
 def is_functional(program: ExportedProgram) -> bool:
     """Only then are a copy and its original interchangeable. `convert` always gives passes such a program."""
-    return not any(writes_in_place(node) or node.op == "get_attr" for node in program.graph.nodes)
+    modules = (part for part in program.graph_module.modules() if isinstance(part, fx.GraphModule))
+    return not any(writes_in_place(node) for module in modules for node in module.graph.nodes)
+
+
+def nested_programs(program: ExportedProgram) -> Iterator[ExportedProgram]:
+    """The graph of each branch and loop as a program of its own, with an empty signature."""
+    for module in program.graph_module.modules():
+        if isinstance(module, fx.GraphModule) and module is not program.graph_module:
+            nested = copy(program)
+            nested._graph_module, nested._graph_signature = module, ExportGraphSignature([], [])
+            yield nested
 
 
 def infer_example(node: fx.Node) -> None:

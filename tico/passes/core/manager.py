@@ -7,7 +7,7 @@ from torch.export import ExportedProgram
 
 from tico.errors import ExportError, TicoError
 from tico.passes.base import PassBase, PassResult
-from tico.passes.core.editing import infer_example, needs_code
+from tico.passes.core.editing import infer_example, needs_code, nested_programs
 from tico.passes.core.trace import ProgramListing
 
 _MOST_ROUNDS = 50
@@ -16,6 +16,8 @@ _MOST_ROUNDS = 50
 def _check(program: ExportedProgram) -> None:
     program.graph.lint()
     signature = program.graph_signature
+    if not signature.output_specs and not signature.input_specs:  # that of a branch or a loop
+        return
     placeholders = program.graph.find_nodes(op="placeholder")
     (output,) = program.graph.find_nodes(op="output")
     if len(placeholders) != len(signature.input_specs) or len(output.args[0]) != len(signature.output_specs):
@@ -65,6 +67,9 @@ def run_passes(
         if needs_code.get():
             program.graph_module.recompile()
         _to_fixed_point(program, passes, trace)
+        needs_code.set(True)  # a branch is run by its code
+        for nested in nested_programs(program):
+            _to_fixed_point(nested, list(filter(_is_ours, passes)), trace)
     finally:
         needs_code.reset(token)
 

@@ -17,7 +17,7 @@ _SPREAD = 1.65
 
 
 def estimate(program: Program, target: Target) -> dict[str, Any]:
-    rows = [_row(call, target) for call in program.calls]
+    rows = [_row(call, target) for call in program.all_calls]
     seconds = math.fsum(row["seconds"] for row in rows)
     return {"card": target.name, "seconds": seconds, "low": seconds / _SPREAD, "high": seconds * _SPREAD, "calls": rows}
 

@@ -22,7 +22,7 @@ _FLOPS_PER_CYCLE = 2 * 8 * 16 * 16  # one core's matrix engine, in one pass
 
 def roofline(program: Program, card: Target, launches: int | None = None) -> dict[str, Any]:
     """Calls run one after another, and each takes as long as its bytes or its arithmetic, whichever is slower."""
-    calls = [call for call in program.calls if not is_view(call)]
+    calls = [call for call in program.all_calls if not is_view(call)]
     moved, flops = list(map(_dram_bytes, calls)), list(map(_flops, calls))
     peak = card.cores * card.hertz * _FLOPS_PER_CYCLE
     memory = [count / card.dram_bytes_per_second for count in moved]

@@ -36,6 +36,6 @@ def unconfirmed(program: Program, arch: str, ttnn_version: str) -> list[dict[str
     confirmed = {entry.kind for entry in entries() if (entry.chip, entry.ttnn) == (arch, ttnn_version)}
     return [
         {"function": call.function, "source": format_source(call.source), "kind": kind}
-        for call in program.calls
+        for call in program.all_calls
         if (kind := kind_of(call)) is not None and kind not in confirmed
     ]

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from copy import copy
 from functools import partial
 from itertools import count
 from operator import length_hint
@@ -18,7 +19,9 @@ from tico import kernels
 from tico.devices.ttnn.device import reason_of
 from tico.devices.ttnn.execution import transfers
 from tico.devices.ttnn.execution.binding import Action, CallRows, Slots, release_row, rows_of, run_rows
+from tico.devices.ttnn.execution.control import Run, branch_action, loop_action
 from tico.devices.ttnn.execution.failures import advice_on, drop_locals, failure_of
+from tico.devices.ttnn.execution.guard import check_guard
 from tico.devices.ttnn.execution.store import Kept, Store
 from tico.errors import DeviceError, InputError, TicoError
 from tico.program.buffers import Buffers
@@ -27,16 +30,19 @@ from tico.program.listing import format_call, format_source, format_step, format
 from tico.program.per_chip import each
 from tico.program.specs import Memory
 from tico.program.steps import (
+    Branch,
     Call,
     DeviceTensor,
     Download,
     HostStep,
     HostTensor,
+    Loop,
     Program,
     Release,
     Step,
     Tensor,
     Upload,
+    Yield,
 )
 
 Plan = list[tuple[Step, Action]]
@@ -75,6 +81,10 @@ class Executor:
         self._weights = {weight.tensor: weight for weight in program.weights}
         self._kept: list[Kept] = []
         self.slot: dict[Tensor, int] = defaultdict(count().__next__)
+        self._is_blind = blind or not self.device.gives_numbers
+        self._nested: list[Executor] = []
+        self._hook: Hook | None = None
+        self._yielded: list[Any] = []
         self._unknown = self._without_numbers(blind)
         self._calls = CallRows(self.slot)
         self.plan: Plan = [(step, self._bind(step)) for step in program.steps]
@@ -134,6 +144,8 @@ class Executor:
 
     def close(self) -> None:
         """Let go of the weights now, whoever still refers to this object."""
+        for nested in self._nested:
+            nested.close()
         for held in (self._at_start, self._kept, self.plan, self._rows):
             held.clear()
         self.device.idle_programs += self._programs.pop(self.device.cache_epoch, 0)
@@ -145,7 +157,7 @@ class Executor:
         return slots
 
     def run(self, plan: Plan, slots: Slots, hook: Hook | None = None) -> None:
-        watcher = self._store.watcher
+        watcher, self._hook = self._store.watcher, hook
         if hook is None and watcher is None:
             return self._run_plainly(plan, slots)
         read = partial(self.read, slots=slots)
@@ -176,6 +188,8 @@ class Executor:
         return outputs
 
     def explained(self, error: Exception, step: Step) -> TicoError:
+        if isinstance(error, TicoError) and isinstance(step, Branch | Loop):  # the nested step has explained it
+            return error
         if isinstance(error, InputError):
             place = format_source(step.source)
             return InputError(f"{error}\n  used at {place}  {step.source.text}".rstrip() if place else str(error))
@@ -241,10 +255,40 @@ class Executor:
                     return self._bind_download(step)
                 case HostStep():
                     return self._bind_host_step(step)
+                case Branch():
+                    sides = [self._bind_nested(step.then), self._bind_nested(step.otherwise)]
+                    return branch_action(step, self.slot, sides, self._is_blind)
+                case Loop():
+                    condition, body = self._bind_nested(step.condition), self._bind_nested(step.body)
+                    return loop_action(step, self.slot, condition, body, self._is_blind)
+                case Yield():
+                    places = [self.slot[tensor] for tensor in step.operands]
+                    return lambda slots: self._yielded.extend(slots[place] for place in places)
                 case Release():
                     return self._bind_release(step)
         except Exception as error:
             raise self.explained(error, step) from error
+
+    def _bind_nested(self, program: Program) -> Run:
+        nested = copy(self)  # so that a subclass sees the nested calls too
+        Executor.__init__(nested, program, self._store, self._is_blind)
+        self._nested.append(nested)
+        return lambda inputs, arguments: nested._run_nested(inputs, arguments, self._hook)
+
+    def _run_nested(self, inputs: Sequence[Any], arguments: Sequence[Any], hook: Hook | None) -> list[Any]:
+        """What the Program yields, or else its outputs."""
+        if not self._is_blind and (self.program.guard.limits or self.program.guard.hidden_rows):
+            each(check_guard, self.program.guard, list(inputs))
+        slots = self.start(inputs)
+        try:
+            for tensor, handle in zip(self.program.arguments, arguments, strict=True):
+                if tensor in self.slot:
+                    slots[self.slot[tensor]] = handle
+            self.run(self.plan, slots, hook) if self.is_warm else self._warm_up(slots, hook)
+            return [*self._yielded, *(slots[slot] for slot in self._outputs)]
+        finally:
+            slots.clear()
+            self._yielded.clear()
 
     def _bind_call(self, call: Call) -> Action:
         function, args, kwargs = self.device.bind(call)

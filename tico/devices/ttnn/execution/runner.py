@@ -51,7 +51,7 @@ class ProgramRunner(Runner):
         self.close()
         self.program, self._executor = program, executor
         self._replayer = Replayer(executor) if self._traces else None
-        self._prepares = any(FUNCTIONS[call.function].prepares for call in program.calls)
+        self._prepares = any(FUNCTIONS[call.function].prepares for call in program.all_calls)
         self._launches: int | None = None
 
     def __call__(self, inputs: Sequence[torch.Tensor], observer: Observer | None = None) -> list[torch.Tensor]:

@@ -23,11 +23,29 @@ from tico.program.buffers import Buffers
 from tico.program.calls import written_operand
 from tico.program.listing import format_source
 from tico.program.specs import DRAM
-from tico.program.steps import Call, DeviceTensor, Download, HostTensor, Program, Release, Step, Tensor, Upload
+from tico.program.steps import (
+    Branch,
+    Call,
+    DeviceTensor,
+    Download,
+    HostTensor,
+    Loop,
+    Program,
+    Release,
+    Step,
+    Tensor,
+    Upload,
+)
 
 
 def traceable(program: Program) -> Program:
     """The same Program in three parts: the host's work and the uploads, the calls, the downloads and the rest."""
+    if decisions := [step for step in program.steps if isinstance(step, Branch | Loop)]:
+        names = ", ".join(f"a {type(x).__name__.lower()} {format_source(x.source)}".strip() for x in decisions)
+        raise DeviceError(
+            f"trace=True needs the same calls in every run, but the host decides between them ({names}). "
+            "Run without a trace."
+        )
     buffers = Buffers(program.calls)
     steps = _with_results_in_dram(_copy_before_overwrite(program.steps, buffers))
     buffers = Buffers(step for step in steps if isinstance(step, Call))

@@ -1,0 +1,27 @@
+"""Write the stored files with branches and loops: `python -m tests.stored.make_forms`.
+
+A file that exists is never written again.
+"""
+
+from pathlib import Path
+
+import torch
+
+import tico
+from tests.forms import control_cases
+from tests.stored.make_features import store
+
+FILES = {
+    "branch": control_cases.two_heads,
+    "loop": control_cases.newton,
+    "nested": control_cases.branch_in_a_loop,
+    "dynamic_control": control_cases.dynamic_sizes,
+}
+
+if __name__ == "__main__":
+    for name, case in FILES.items():
+        torch.manual_seed(0)
+        module, calls, *shapes = case()
+        model = tico.convert(module, calls[0], None, *shapes)
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+            store(Path(__file__).with_name("v2") / f"{name}.circle", model, [(args, module) for args in calls[:2]])
