@@ -20,11 +20,13 @@ if TYPE_CHECKING:
     from tico.runtime.circle_model import CircleModel
     from tico.runtime.load import load
     from tico.runtime.session import Session
+    from tico.tasks.pipeline import Pipeline, pipeline
     from tico.verification.golden import verify
 
 _HOMES = {
     "CircleModel": "tico.runtime.circle_model",
     "Generation": "tico.generation.stream",
+    "Pipeline": "tico.tasks.pipeline",
     "Session": "tico.runtime.session",
     "Tolerance": "tico.comparison.compare",
     "choose_precision": "tico.calibration.search",
@@ -35,6 +37,7 @@ _HOMES = {
     "convert_methods": "tico.export.methods",
     "generate": "tico.generation.stream",
     "load": "tico.runtime.load",
+    "pipeline": "tico.tasks.pipeline",
     "verify": "tico.verification.golden",
 }
 
@@ -45,6 +48,7 @@ __all__ = [
     "FileFormatError",
     "Generation",
     "InputError",
+    "Pipeline",
     "Session",
     "TicoError",
     "TicoWarning",
@@ -58,6 +62,7 @@ __all__ = [
     "convert_methods",
     "generate",
     "load",
+    "pipeline",
     "verify",
 ]
 

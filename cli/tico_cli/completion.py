@@ -23,6 +23,7 @@ class _Offering(click.types.StringParamType):
 
 _OFFERS: dict[str, str | Sequence[str]] = {
     **dict.fromkeys(("FILE", "FILE[:PART]", "MODEL", "COMMAND", "[NAME=]INPUT", "[[NAME=]INPUT]..."), "file"),
+    "INPUT...": "file",
     "DIR": "dir",
     "DTYPE": ("float32", "bfloat16", "float16"),
     "[MODULE=]FORMAT": (*FORMATS, "auto"),

@@ -68,6 +68,13 @@ def reader_s_things(page):
         names |= dict(model=tiny.model("llama", num_hidden_layers=1), tokenizer=tiny.tokenizer(tiny.TEMPLATE))
         names["model"].save_pretrained("language_model")
         names["tokenizer"].save_pretrained("language_model")
+    if page == "docs/tasks.md":
+        from tests.tasks import stored, tiny
+
+        for name, file in {"embed": "embed", "rerank": "rerank", "classify": "classify_images"}.items():
+            shutil.copy(stored.stored(file)[0], f"{name}.circle")
+        tiny.picture().save("photo.jpg")
+        Path("notes.txt").write_text("Low tide\nFog\n")
     return names
 
 

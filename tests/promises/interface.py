@@ -25,7 +25,7 @@ PUBLIC_PARTS = {
     "DType": (),
 }
 """The rest of these classes is private, as docs/api.md says."""
-MADE_FOR_THE_USER = ("Session", "Generation", "CircleModel", "Builder", "Value", "DType")
+MADE_FOR_THE_USER = ("Session", "Pipeline", "Generation", "CircleModel", "Builder", "Value", "DType")
 """Their constructors are private."""
 
 
@@ -70,8 +70,8 @@ def python_facts():
     yield from (f"tico.load: device={device!r}" for device in DEVICES)
     for kind in (Report, Comparison, Divergence, Kernel, Layer, Source):
         yield from members(f"tico.verify: {kind.__name__}", kind)
-    with tico.load(tiny.exported("gpt2")[1], "cpu") as session:
-        for item in (session, tico.generate(session, "a")):
+    with tico.load(model := tiny.exported("gpt2")[1], "cpu") as session, tico.pipeline(model, "cpu") as pipeline:
+        for item in (session, pipeline, tico.generate(session, "a")):
             yield from (f"tico.{type(item).__name__}.{key}" for key in vars(item) if key[0] != "_")
 
 

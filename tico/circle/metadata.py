@@ -52,6 +52,20 @@ _GENERATION = {
     "chat_template": _is_optional_text,
     "special_tokens": Each(str),
 }
+_TASK = {
+    "name": str,
+    "text?": {
+        "max_tokens": _is_index,
+        "vocabulary": _is_index,
+        "pad_token": lambda item: item is None or _is_index(item),
+        "cut": lambda item: item in ("left", "right"),
+    },
+    "image?": {"processor": str, "options": dict},
+    "prompts?": Each(str),
+    "default_prompt?": _is_optional_text,
+    "labels?": [str],
+    "activation?": str,
+}
 NOTES_FORM = {
     "format": lambda item: _is_index(item) and item > 0,
     "entries": [_ENTRY],
@@ -60,10 +74,10 @@ NOTES_FORM = {
     "float32?": [_is_index],
     "state": _STORED,
     "assets": _STORED,
-    "settings": {"precision?": {"formats": Each(str)}, "generation?": _GENERATION},
+    "settings": {"precision?": {"formats": Each(str)}, "task?": _TASK, "generation?": _GENERATION},
 }
 
-_SINCE_VERSION = {"subgraphs": 2, "defaults": 2, "float32": 2, "fast": 2}
+_SINCE_VERSION = {"subgraphs": 2, "defaults": 2, "float32": 2, "fast": 2, "task": 2}
 """The keys that change what a call gives. An earlier release would pass them over."""
 
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))

@@ -8,6 +8,8 @@ from tico.ir import Entry, Model, graph_text
 from tico.program import precision
 from tico.program.cost.estimate import costliest
 from tico.runtime.circle_model import open_model
+from tico.support.terminal import printable
+from tico.tasks.registry import task_name
 
 _COSTLIEST = 5
 
@@ -33,20 +35,17 @@ def _entry_lines(name: str, entry: Entry) -> list[str]:
     ]
 
 
-def _printable(line: str) -> str:
-    """Names come from the file, and a terminal would obey an escape sequence in one."""
-    return line if line.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
-
-
 def describe_model(model: Model, title: str, *, graph: bool = False) -> str:
     constants = (value.data for entry in model.entries.values() for value in entry.graph.constants())
     weights = {data.key: data.nbytes for data in constants if data}
     lines = [f"{title}, of which weights {size_text(sum(weights.values()))}"]
+    if task := task_name(model):
+        lines.append(f"Task: {task}")
     if formats := precision.stored(model):
         lines.append(f"Precision: {precision.summary(formats)}")
     for name, entry in model.entries.items():
         lines += _entry_lines(name, entry) + (graph_text(entry.graph).split("\n") if graph else [])
-    return "\n".join(map(_printable, lines))
+    return "\n".join(map(printable, lines))
 
 
 def describe_file(path: str, *, graph: bool = False) -> str:
@@ -72,7 +71,7 @@ def estimate_lines(report: dict[str, Any]) -> list[str]:
             place = f" at {row['source']}" * bool(row["source"])
             share = row["seconds"] / found["seconds"]
             lines.append(f"  {share:4.0%}  {row['function']}{place}{times}, limited by {row['bound']}")
-    return list(map(_printable, lines))
+    return list(map(printable, lines))
 
 
 def report_text(report: dict[str, Any]) -> str:
@@ -102,5 +101,5 @@ def _unconfirmed_lines(calls: list[dict[str, str]]) -> list[str]:
     return [
         f"  {'unconfirmed':16} {len(calls)}, of kinds that no real kernel has confirmed. "
         "`tt-export verify --layers --device simulator` checks them",
-        *(_printable(f"    {place}" + f" ({times} times)" * (times > 1)) for place, times in places.items()),
+        *(printable(f"    {place}" + f" ({times} times)" * (times > 1)) for place, times in places.items()),
     ]

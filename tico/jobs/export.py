@@ -3,7 +3,7 @@
 import glob
 import os
 import sys
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import redirect_stdout
 
 from tico.circle import write_model
@@ -18,7 +18,7 @@ from tico.loading.checkpoints import split_part
 from tico.loading.model_file import split_name
 from tico.loading.subject import Subject
 from tico.runtime.circle_model import CircleModel, is_tflite, open_model
-from tico.support.files import staged, together
+from tico.support.files import PathLike, staged, together
 from tico.support.terminal import doing
 from tico.verification.golden import Verification
 from tico.verification.report import Report
@@ -76,6 +76,7 @@ def save(
     verify: bool = True,
     golden: str | None = None,
     tolerance: Tolerance | None = None,
+    check_more: Callable[[PathLike], Report] | None = None,
 ) -> Report | None:
     """Write the file, and with `verify` compare it with PyTorch. On a Mismatch, any earlier files stay."""
     if golden is not None and os.path.realpath(golden) == os.path.realpath(output):
@@ -89,6 +90,8 @@ def save(
         if verify and subject.can_run:
             verification = Verification(draft, {"device": "cpu"}, tolerance, passes=open_model(model).passes)
             report, expected = verification.beyond_the_example(subject.module, examples), verification.expected
+            if report.passed and check_more is not None:
+                report.outputs += check_more(draft).outputs
             if not report.passed:
                 raise Mismatch(report)
         if golden is not None:

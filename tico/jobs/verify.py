@@ -17,6 +17,7 @@ from tico.jobs.export import runnable
 from tico.jobs.generation import check_generation
 from tico.jobs.page import render
 from tico.jobs.run import blank_inputs, blank_sizes, check_file
+from tico.jobs.tasks import load_recipe
 from tico.loading.subject import Subject, load_subject
 from tico.lowering import lower
 from tico.program.steps import Program, Step
@@ -27,6 +28,9 @@ from tico.runtime.inputs import graph_for, sizes_of
 from tico.runtime.loaded import LoadedModel
 from tico.support.files import require_writable, writing
 from tico.support.terminal import doing
+from tico.tasks.one_pass import OnePassRecipe
+from tico.tasks.registry import TOPIC as TASK
+from tico.tasks.registry import task_class_of
 from tico.verification.golden import Verification
 from tico.verification.report import Report
 
@@ -44,7 +48,14 @@ def _program(model: Model, expected: Expected | None, options: Mapping[str, Any]
 
 def subject_for(path: str, name: str, inputs: Sequence[str], weights: str | None, dtype: str | None) -> Subject:
     """The model that a file is compared with."""
-    is_for_generation = GENERATION in open_model(path).settings
+    settings = open_model(path).settings
+    if TASK in settings:
+        if inputs:
+            raise InputError("A file with a task makes its own inputs. Leave out --input.")
+        recipe = load_recipe(task_class_of(open_model(path)).name, name, weights, dtype)
+        assert isinstance(recipe, OnePassRecipe)
+        return recipe.subject
+    is_for_generation = GENERATION in settings
     return runnable(load_subject(name, inputs, weights, dtype, is_for_generation=is_for_generation))
 
 

@@ -93,6 +93,13 @@ def _from_hub(
     return subject
 
 
+def parse_weights_dtype(dtype: str | None) -> torch.dtype | None:
+    wanted = parse_dtype(dtype) if dtype else None
+    if wanted and not wanted.is_floating_point:
+        raise InputError(f"--dtype is {dtype}, and weights are floats. Choose float32, bfloat16 or float16.")
+    return wanted
+
+
 def load_subject(
     name: str,
     inputs: Sequence[str] = (),
@@ -102,9 +109,7 @@ def load_subject(
     is_for_generation: bool = False,
 ) -> Subject:
     """`name` is model.py, model.py:NAME, model.pt2, hf:ORG/NAME or a Hugging Face folder."""
-    specs, wanted = [InputSpec.parse(text) for text in inputs], parse_dtype(dtype) if dtype else None
-    if wanted and not wanted.is_floating_point:
-        raise InputError(f"--dtype is {dtype}, and weights are floats. Choose float32, bfloat16 or float16.")
+    specs, wanted = [InputSpec.parse(text) for text in inputs], parse_weights_dtype(dtype)
     if twice := [label for label, count in Counter(spec.name for spec in specs).items() if count > 1]:
         raise InputError(f"--input gives {', '.join(twice)} twice. Give each input once.")
     if weights == "":  # as an unset shell variable gives

@@ -40,6 +40,8 @@ class LoadedModel:
         self.lock = threading.RLock()
         self.state_changes = 0
         """Counts the calls and resets that may have changed the state."""
+        self.most_shapes = _CACHED_SHAPES
+        """How many Runners it keeps. A pipeline raises this to the number of its buckets."""
         self.is_closed = False
         self._lost_in_fork = ""
         """In a forked child that cannot use the session, why."""
@@ -150,7 +152,7 @@ class LoadedModel:
             raise InputError("The session is closed. Open another with tico.load().")
 
     def _prepare(self, entry: Entry, key: _Key, sizes: dict[str, int]) -> tuple[Runner, dict[str, int]]:
-        if len(self._runners) >= _CACHED_SHAPES:
+        if len(self._runners) >= self.most_shapes:
             self._runners.popitem(last=False)[1][0].close()
         self._runners[key] = self.backend.prepare(graph_for(entry, sizes)), sizes
         return self._runners[key]

@@ -27,6 +27,11 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
+def printable(line: str) -> str:
+    """For text from a file, since a terminal would obey an escape sequence in it."""
+    return line if line.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
+
+
 @contextmanager
 def progress(activity: str) -> Iterator[None]:
     """Show a spinner on stderr if that is a terminal. Work inside names its steps with `doing`."""

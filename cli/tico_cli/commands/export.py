@@ -4,6 +4,7 @@ import click
 
 from tico.program.precision import Precision
 from tico.support.files import refuse_overwriting, require_writable
+from tico.tasks.registry import TASKS
 from tico_cli.common import CHECK_FAILED, error_bound_options, fail, guarded, parse_precision, subject_options
 
 
@@ -13,10 +14,10 @@ from tico_cli.common import CHECK_FAILED, error_bound_options, fail, guarded, pa
 @subject_options
 @click.option(
     "--task",
-    type=click.Choice(["forward", "generate"]),
+    type=click.Choice(["forward", *TASKS]),
     default="forward",
     show_default=True,
-    help="`generate` exports a language model with its cache and tokenizer, for `tt-export generate`.",
+    help="Any but `forward` makes a file that takes texts or images, for `tt-export predict`.",
 )
 @click.option("--cache-size", type=int, metavar="TOKENS", help="For --task generate: prompt and answer together.")
 @click.option("--dynamic", multiple=True, metavar="NAME:DIMS", help="Let dimensions vary, as input_ids:0,1.")
@@ -72,16 +73,20 @@ def export(
     from tico.jobs.export import Mismatch, exported, save, source_files
     from tico.jobs.generation import exported_for_generation, save_for_generation
     from tico.jobs.precision import store_precision, try_precision
+    from tico.jobs.tasks import exported_for_task, load_recipe, save_for_task, task_advice
     from tico.loading.dynamic import make_dynamic
     from tico.loading.subject import load_subject
     from tico.loading.tensor_files import input_files
     from tico.support.terminal import progress
+    from tico.tasks.one_pass import OnePassRecipe
 
     if task == "generate" and (inputs or dynamic or golden or calibration or min_pcc or precision == "auto"):
         raise click.UsageError(
             "--task generate makes its own inputs. Leave out --input, --dynamic, --golden, --calibration, --min-pcc "
             "and --precision auto."
         )
+    if task != "forward" and (inputs or dynamic):
+        raise click.UsageError(f"--task {task} makes its own inputs. Leave out --input and --dynamic.")
     if task != "generate" and cache_size is not None:
         raise click.UsageError("--cache-size goes with --task generate.")
     targets = [output] if golden is None else [output, golden]
@@ -91,12 +96,19 @@ def export(
     tolerance = Tolerance(max_error, rel_l2)
     try:
         with progress(f"Loading {model}"):
-            subject = load_subject(model, inputs, weights, dtype, is_for_generation=task == "generate")
             if task == "generate":
+                subject = load_subject(model, inputs, weights, dtype, is_for_generation=True)
                 converted = exported_for_generation(model, subject, cache_size, disable, trace_passes)
                 stored = store_precision(converted, subject, precision, calibration, min_pcc)
                 report = save_for_generation(converted, subject, output, verify, tolerance)
+            elif task != "forward":
+                recipe = load_recipe(task, model, weights, dtype)
+                assert isinstance(recipe, OnePassRecipe)
+                converted, subject = exported_for_task(recipe, disable, trace_passes), recipe.subject
+                stored = store_precision(converted, subject, precision, calibration, min_pcc)
+                report = save_for_task(converted, recipe, output, verify, golden, tolerance)
             else:
+                subject = load_subject(model, inputs, weights, dtype)
                 make_dynamic(subject, dynamic)
                 converted = exported(subject, disable, trace_passes)
                 stored = store_precision(converted, subject, precision, calibration, min_pcc)
@@ -112,3 +124,5 @@ def export(
         click.echo(line)
     for target in targets:
         click.echo(f"Wrote {target} ({size_text(os.path.getsize(target))})")
+    if task == "forward" and (advice := task_advice(model)):
+        click.echo(advice, err=True)

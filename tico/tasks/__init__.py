@@ -1,0 +1,1 @@
+"""Texts and images in, answers out: what comes before and after a model, and travels in its file."""
