@@ -72,6 +72,8 @@ def _size(node: Node) -> int:
         products = int(node.output.numel) * node.inputs[1].static_shape[2] * 8  # with the softmax of each score
     elif node.op is ops.BATCH_MATMUL:
         products = int(node.output.numel) * node.inputs[0].static_shape[-2 if node.attrs["adjoint_lhs"] else -1]
+    elif node.op is ops.RECURRENT:
+        products = int(node.inputs[0].numel) * node.output.static_shape[2] * 2
     elif node.op in CHANNEL_AXIS:
         products = math.prod(node.output.static_shape[:-1]) * int(node.inputs[1].numel)
     return max(products // _PRODUCTS_PER_ELEMENT, *(int(x.numel) for x in (*node.inputs, *node.outputs)))

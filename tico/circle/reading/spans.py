@@ -43,7 +43,9 @@ def _are_attributes(op: Op, attrs: dict[str, Any]) -> bool:
 
 
 def _may_decompose_into(node: Node, length: int) -> bool:
-    """A dilated pool takes an operator for each tap, so a few bytes could ask for billions."""
+    """A dilated pool takes an operator a tap, and a recurrence a step, so a few bytes could ask for billions."""
+    if node.op is ops.RECURRENT:
+        return isinstance(node.output.shape[0], Sym) or node.output.shape[0] <= length
     dilated = node.op is ops.MAX_POOL_2D and node.attrs["dilation"] != (1, 1)
     return not dilated or sum(node.attrs["kernel"]) - 2 <= length
 

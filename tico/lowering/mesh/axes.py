@@ -126,6 +126,10 @@ def _update(node: Node, axis: int) -> Axes:
     return [axis, axis] if node.inputs[1].shape[axis] == node.output.shape[axis] else None
 
 
+def _recurrent(node: Node, axis: int) -> Axes:
+    return [1 if x.rank == 3 else None for x in node.inputs] if axis == 1 else None
+
+
 _ON_ROWS = (ops.SOFTMAX, ops.LOG_SOFTMAX, ops.LAYER_NORM, ops.RMS_NORM, ops.TOPK_V2)
 _ON_IMAGES = (
     *(ops.CONV_2D, ops.DEPTHWISE_CONV_2D, ops.CONV_3D, ops.TRANSPOSE_CONV),
@@ -145,6 +149,7 @@ _AXES: dict[Op, Callable[[Node, int], Axes]] = {
     ops.FULLY_CONNECTED: lambda node, axis: [None, 0, 0] if axis == node.output.rank - 1 else [axis],
     ops.BATCH_MATMUL: _matmul,
     ops.ATTENTION: lambda node, axis: _broadcast(node, axis) if axis < 2 else None,
+    ops.RECURRENT: _recurrent,
     ops.GATHER: _gather,
     ops.GATHER_ND: _gather_nd,
     ops.GATHER_ELEMENTS: lambda node, axis: [None if axis == node.attrs["axis"] else axis, axis],

@@ -42,6 +42,9 @@ BINARY: dict[tuple[DataType, ...], str] = {
 # What `specs.unary` may name, for `activations=` here and `activation=` of matmul and conv2d.
 ACTIVATIONS = frozenset(["GELU", "GELU_TANH", "HARDSIGMOID", "HARDTANH", "RELU", "RELU6", "SIGMOID", "SILU", "TANH"])
 
+OPERAND_ACTIVATIONS = ("input_tensor_a_activations", "input_tensor_b_activations")
+"""The keywords of what `multiply` applies to each operand first."""
+
 _LONG_FUNCTIONS = "cos divide elu erf exp expm1 log log1p pow remainder rsqrt sigmoid silu sin softplus sqrt tanh"
 """The vector unit takes about ten times as long over these as over plain arithmetic."""
 
@@ -116,6 +119,8 @@ def _declare_binary(name: str, dtypes: Sequence[DataType]) -> None:
         *,
         dtype: DataType | None = None,
         activations: Sequence[TtnnObject] = (),
+        input_tensor_a_activations: Sequence[TtnnObject] = (),
+        input_tensor_b_activations: Sequence[TtnnObject] = (),
         rounding_mode: str | None = None,
     ) -> Spec:
         refuse_unless(isinstance(a, Spec), "needs a tensor as its first operand")
@@ -125,7 +130,9 @@ def _declare_binary(name: str, dtypes: Sequence[DataType]) -> None:
             refuse_unless(a.dtype.is_float == b.dtype.is_float, "cannot mix integers and floats")
             refuse_unless(a.dtype is b.dtype or name not in _PLAIN_BINARY, "needs operands of one dtype")
         refuse_unless(dtype is None or name not in _PLAIN_BINARY, "takes no dtype")
-        for activation in activations:
+        first = (*input_tensor_a_activations, *input_tensor_b_activations)
+        refuse_unless(not first or name == "multiply", "is not known to apply activations to its operands")
+        for activation in (*first, *activations):
             refuse_unless(name not in _PLAIN_BINARY, "fuses no activation")
             refuse_unless(a.dtype.is_float, "fuses activations only on floats")
             require_activation(activation)

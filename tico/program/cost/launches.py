@@ -10,6 +10,7 @@ from typing import Any
 
 from tico.program.buffers import is_view
 from tico.program.calls import FUNCTIONS
+from tico.program.calls.elementwise import OPERAND_ACTIVATIONS
 from tico.program.calls.matmul import NARROW, blocks_of, fused_activation
 from tico.program.calls.table import specs_of, tiles_of
 from tico.program.cost.products import Blocking, Product, attention_work, convolution_work, product_work
@@ -74,7 +75,8 @@ def _activation(activation: TtnnObject | None) -> str | None:
 
 def _elementwise(kernel: str, call: Call, target: Target) -> list[Work]:
     reads, writes = _operands(call)
-    fused = filter(None, map(_activation, call.kwargs.get("activations", ())))
+    activations = (one for keyword in (*OPERAND_ACTIVATIONS, "activations") for one in call.kwargs.get(keyword, ()))
+    fused = filter(None, map(_activation, activations))
     return [_launch([kernel, *fused] + ["broadcast"] * broadcasts(reads, writes[0]), reads, writes, target)]
 
 

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from tico.errors import DeviceError
+from tico.program.calls.elementwise import OPERAND_ACTIVATIONS
 from tico.program.listing import format_source
 from tico.program.specs import ROW_MAJOR, TILE, TILE_SIZE, TtnnObject
 from tico.program.steps import Call, DeviceTensor, Program, Step
@@ -60,6 +61,15 @@ def _activation_apart(call: Call) -> list[Call]:
     return calls
 
 
+def _operand_activations_apart(call: Call) -> list[Call]:
+    calls, args = [], list(call.args)
+    for place, keyword in enumerate(OPERAND_ACTIVATIONS):
+        for activation in call.kwargs.get(keyword, ()):
+            operand, args[place] = args[place], DeviceTensor(args[place].spec.like())
+            calls.append(Call(f"ttnn.{activation.args[0].name.lower()}", (operand,), {}, (args[place],), call.source))
+    return [*calls, *_without(*OPERAND_ACTIVATIONS)(replace(call, args=tuple(args)))]
+
+
 def _layout_apart(call: Call) -> list[Call]:
     calls = _without("output_layout")(call)
     return _then(calls, "ttnn.to_layout", TILE) if call.results[0].layout is TILE else calls
@@ -101,6 +111,7 @@ DIFFERENCES: list[tuple[tuple[str, ...], str, Change]] = [
     (OLDEST, _POOLS, _layout_apart),
     # Activations were strings then, and wolfpine's packer has neither ReLU nor float32 accumulation.
     (OLD, f"linear matmul conv2d {_ARITHMETIC}", _activation_apart),
+    (OLD, "multiply", _operand_activations_apart),
     (OLDEST, "linear matmul conv2d", _without("packer_l1_acc")),
     # Kernels that mishandle rows of few bytes, or count the tile padding.
     (OLD, "expand", _as_repeat),

@@ -1,6 +1,8 @@
 """`torch.istft`. A capture fails on an odd `n_fft`, and fixes the size in `length=x.shape[-1]`, a plain int to ATen."""
 
 from contextlib import AbstractContextManager
+from functools import partial
+from threading import get_ident
 from typing import Any
 from unittest.mock import patch
 
@@ -46,11 +48,11 @@ def _result(*args: Any, **kwargs: Any) -> Tensor:
     return z.new_empty(*z.shape[:-2], length, dtype=z.dtype if call["return_complex"] else z.dtype.to_real())
 
 
-def _istft(*args: Any, **kwargs: Any) -> Tensor:
+def _istft(thread: int, /, *args: Any, **kwargs: Any) -> Tensor:
     call = _by_name(args, kwargs)
     is_hard = isinstance(call["length"], torch.SymInt) or (call["n_fft"] or 0) % 2
-    return (ISTFT if is_hard and call["input"].is_complex() else _PLAIN)(*args, **kwargs)
+    return (ISTFT if is_hard and get_ident() == thread and call["input"].is_complex() else _PLAIN)(*args, **kwargs)
 
 
 def any_istft(strict: bool) -> AbstractContextManager[Any]:
-    return patch.object(torch, "istft", _PLAIN if strict else _istft)
+    return patch.object(torch, "istft", _PLAIN if strict else partial(_istft, get_ident()))

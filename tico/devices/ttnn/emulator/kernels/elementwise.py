@@ -13,6 +13,7 @@ from tico.devices.ttnn.emulator.kernels.engine import Engine, without_nan
 from tico.devices.ttnn.emulator.kernels.functions import IN_BFLOAT16, IN_FLOAT32
 from tico.devices.ttnn.emulator.kernels.table import Launch, models
 from tico.devices.ttnn.emulator.meanings.elementwise import BINARY, UNARY, activated
+from tico.program.calls.elementwise import OPERAND_ACTIVATIONS
 from tico.program.specs import BFLOAT16, FLOAT32, TtnnObject
 
 _SUMS = ("add", "subtract", "rsub")
@@ -38,7 +39,13 @@ def _operands(launch: Launch, args: Sequence[Any]) -> list[Any]:
 @models(*(name for name in (*UNARY, *BINARY, "atan2", "where", "typecast") if name not in _SUMS))
 def on_the_vector_engine(launch: Launch, *args: Any, **options: Any) -> Tensor:
     approximations = IN_FLOAT32 if launch.format_of(0) is FLOAT32 else IN_BFLOAT16
-    return launch.stored(approximations.get(launch.name, launch.meaning)(*_operands(launch, args), **options))
+    operands = _operands(launch, args)
+    for place, keyword in enumerate(OPERAND_ACTIVATIONS):
+        for activation in options.pop(keyword, ()):  # its result passes through a buffer of the operand's format
+            approximation = approximations.get(activation.args[0].name.lower())
+            x = operands[place]
+            operands[place] = launch.stored(approximation(x) if approximation else activated(x, activation))
+    return launch.stored(approximations.get(launch.name, launch.meaning)(*operands, **options))
 
 
 @models(*_SUMS)

@@ -78,9 +78,12 @@ def _emulate_binary(name: str, function: Callable[..., Tensor]) -> None:
         *,
         dtype: DataType | None = None,
         activations: Sequence[TtnnObject] = (),
+        input_tensor_a_activations: Sequence[TtnnObject] = (),
+        input_tensor_b_activations: Sequence[TtnnObject] = (),
         **options: Any,
     ) -> Tensor:
-        return activated(function(a, _tensor(b, a), **options), *activations)
+        a, b = activated(a, *input_tensor_a_activations), activated(_tensor(b, a), *input_tensor_b_activations)
+        return activated(function(a, b, **options), *activations)
 
 
 for _name, _function in UNARY.items():
