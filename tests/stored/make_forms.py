@@ -11,11 +11,18 @@ import tico
 from tests.forms import control_cases
 from tests.stored.make_features import store
 
+
+def recurrence():
+    calls = [(torch.randn(steps, 2, 3),) for steps in (4, 7)]
+    return torch.nn.LSTM(3, 4, bidirectional=True).eval(), calls, ({0: torch.export.Dim("steps")},)
+
+
 FILES = {
     "branch": control_cases.two_heads,
     "loop": control_cases.newton,
     "nested": control_cases.branch_in_a_loop,
     "dynamic_control": control_cases.dynamic_sizes,
+    "recurrence": recurrence,
 }
 
 if __name__ == "__main__":

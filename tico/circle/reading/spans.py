@@ -59,12 +59,29 @@ def _bytes(data: Data) -> bytes:
     return b"".join(data.chunks())
 
 
+def _pairs_in_loops(
+    ours: Node, read: Node, partners: dict[Value, Value], outside: dict[Value, Value]
+) -> list[tuple[Value, Value]]:
+    """What has to match in two loops. Carried inputs become `partners`, and the others stand for values `outside`."""
+    carried = len(ours.outputs)
+    pairs = list(zip(ours.inputs[:carried], read.inputs))
+    for name in ours.attrs:
+        partners.update(zip(ours.attrs[name].inputs[:carried], read.attrs[name].inputs))
+        pairs += zip(ours.attrs[name].outputs, read.attrs[name].outputs)
+        for loop in (ours, read):
+            outside.update(zip(loop.attrs[name].inputs[carried:], loop.inputs[carried:]))
+    return pairs
+
+
 def _is_decomposition(pairs: list[tuple[Value, Value]], operands: dict[Value, Value]) -> bool:
     """Whether each value that was read is computed just as its partner in the decomposition is."""
     seen = set()
+    outside: dict[Value, Value] = {}
     while pairs:
-        pair = ours, read = pairs.pop()
-        if pair in seen or operands.get(ours) is read:
+        pair = ours, read = tuple(outside.get(x, x) for x in pairs.pop())
+        given = operands.get(ours)
+        # A loop that was read has its own copies of the constants that it is given.
+        if pair in seen or given is read or (given and given.data is not None and given.data is read.data):
             continue
         seen.add(pair)
         if ours in operands or ours.dtype is not read.dtype:
@@ -74,9 +91,12 @@ def _is_decomposition(pairs: list[tuple[Value, Value]], operands: dict[Value, Va
                 return False
             continue
         a, b = ours.node, read.node
-        if a is None or b is None or a.op is not b.op or len(a.inputs) != len(b.inputs):
+        if a is None or b is None or a.op is not b.op or a.outputs.index(ours) != b.outputs.index(read):
             return False
-        if a.outputs.index(ours) != b.outputs.index(read):
+        if a.op is ops.WHILE and len(a.outputs) == len(b.outputs):
+            pairs += _pairs_in_loops(a, b, operands, outside)
+            continue
+        if a.op.nests or len(a.inputs) != len(b.inputs):
             return False
         if a.attrs != b.attrs and not all(_same_attr(a.attrs[k], b.attrs[k]) for k in a.attrs):
             return False

@@ -151,7 +151,7 @@ class Subgraph:
             operands = [self._index(value, indices) for value in node.inputs]
             first_new, inner = len(self.table.tensors), dict(zip(decomposition.inputs, operands))
             for part in decomposition.nodes:
-                self._builtin(part, inner)
+                (self._control if part.op.nests else self._builtin)(part, inner)
             results = [self._index(value, inner) for value in decomposition.outputs]
             indices.update(zip(node.outputs, results))
             attrs = {key: to_json(item) for key, item in node.attrs.items()}

@@ -1,10 +1,12 @@
-"""A recurrence, step by step."""
+"""A recurrence, step by step: unrolled where their number is fixed, and otherwise as a loop."""
 
 from collections.abc import Callable, Sequence
 
 from tico.ir import ops
 from tico.ir.builder import Builder
+from tico.ir.control import loop
 from tico.ir.decompositions.registry import decomposition_of
+from tico.ir.dims import is_static
 from tico.ir.graph import Value
 from tico.ir.ops.recurrent import Direction, directions_of
 
@@ -59,10 +61,28 @@ def _unrolled(g: Builder, cell: str, way: Direction[Value], state: State, backwa
     return g.reshape(g.concat(outputs[::order], 0), (steps, *state[0].shape)), state
 
 
+def _looped(g: Builder, cell: str, way: Direction[Value], state: State, backwards: bool) -> tuple[Value, State]:
+    steps, count = way.x.shape[0], len(state)
+
+    def goes_on(g: Builder, done: Value, *others: Value) -> list[Value]:
+        return [g.less(done, g.vector([steps]))]
+
+    def advance(g: Builder, done: Value, outputs: Value, *others: Value) -> list[Value]:
+        x, *weights = others[count:]
+        place = g.sub(g.vector([steps - 1]), done) if backwards else done
+        after = _step(g, cell, g.squeeze(g.gather(x, place, 0), 0), others[:count], *weights)
+        start = g.concat([place, g.vector([0, 0])], 0)
+        return [g.add(done, 1), g.op(ops.DYNAMIC_UPDATE_SLICE, outputs, g.unsqueeze(after[0], 0), start), *after]
+
+    carried = [g.vector([0]), g.full((steps, *state[0].shape), 0, way.x.dtype), *state]
+    _, outputs, *last = loop(g, carried, [way.x, *_weights(way)], goes_on, advance)
+    return outputs, last
+
+
 @decomposition_of(ops.RECURRENT)
 def recurrent(g: Builder, *operands: Value, cell: str, bidirectional: bool) -> list[Value]:
-    results = []
+    results, sweep = [], _unrolled if is_static(operands[0].shape[0]) else _looped
     for place, way in enumerate(directions_of(operands, bidirectional)):
-        outputs, last = _unrolled(g, cell, way, [g.squeeze(x, 0) for x in way.state], place == 1)
+        outputs, last = sweep(g, cell, way, [g.squeeze(x, 0) for x in way.state], place == 1)
         results += [outputs, *(g.unsqueeze(x, 0) for x in last)]
     return results

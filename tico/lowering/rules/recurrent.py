@@ -74,7 +74,7 @@ def _addends(g: Builder, cell: str, x: Value, bias: Value) -> list[Value]:
     """What a step adds to its product, and in a GRU also the input's share that the reset gate does not scale."""
     if cell != "gru":
         return [g.add(x, bias)]
-    start = x.shape[1] // 3 * 2
+    start = x.static_shape[1] // 3 * 2
     gated = g.mul(x, g.constant(np.arange(x.static_shape[1]) < start, x.dtype))
     return [g.add(gated, bias), g.narrow(x, 1, start, start // 2)]
 

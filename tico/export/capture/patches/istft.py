@@ -1,15 +1,9 @@
 """`torch.istft`. A capture fails on an odd `n_fft`, and fixes the size in `length=x.shape[-1]`, a plain int to ATen."""
 
-from contextlib import AbstractContextManager
-from functools import partial
-from threading import get_ident
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
-
-_PLAIN = torch.istft
 
 
 @torch.library.custom_op("tico::istft", mutates_args=())
@@ -26,7 +20,7 @@ def _any_istft(
     return_complex: bool = False,
 ) -> Tensor:
     options = center, normalized, onesided, length, return_complex
-    return _PLAIN(input, n_fft, hop_length, win_length, window, *options).contiguous()
+    return torch.istft(input, n_fft, hop_length, win_length, window, *options).contiguous()
 
 
 ISTFT = torch.ops.tico.istft.default
@@ -48,11 +42,10 @@ def _result(*args: Any, **kwargs: Any) -> Tensor:
     return z.new_empty(*z.shape[:-2], length, dtype=z.dtype if call["return_complex"] else z.dtype.to_real())
 
 
-def _istft(thread: int, /, *args: Any, **kwargs: Any) -> Tensor:
+def _choice(args: Any, kwargs: Any) -> Any:
     call = _by_name(args, kwargs)
     is_hard = isinstance(call["length"], torch.SymInt) or (call["n_fft"] or 0) % 2
-    return (ISTFT if is_hard and get_ident() == thread and call["input"].is_complex() else _PLAIN)(*args, **kwargs)
+    return ISTFT if is_hard and call["input"].is_complex() else None
 
 
-def any_istft(strict: bool) -> AbstractContextManager[Any]:
-    return patch.object(torch, "istft", _PLAIN if strict else partial(_istft, get_ident()))
+CHOICES = {torch.istft: _choice, Tensor.istft: _choice}

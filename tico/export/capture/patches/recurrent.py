@@ -1,11 +1,7 @@
 """`nn.LSTM`, `nn.GRU` and `nn.RNN`. To find their shapes torch runs every step, which is slow and fixes the length."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from functools import partial
-from threading import get_ident
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -34,15 +30,9 @@ def _twin(name: str) -> Any:
 RECURRENCES = {getattr(torch.ops.aten, name).input: _twin(name) for name in _NAMES}
 
 
-def _call(plain: Any, twin: Any, thread: int, *args: Any) -> Any:
-    is_padded = len(args) == len(twin._schema.arguments) and isinstance(args[3], bool)
-    return (twin if is_padded and get_ident() == thread and not torch.is_autocast_enabled("cpu") else plain)(*args)
+def _choice(twin: Any, args: Any, kwargs: Any) -> Any:
+    is_packed = len(args) != len(twin._schema.arguments) or not isinstance(args[3], bool)
+    return None if is_packed or torch.is_autocast_enabled("cpu") else twin
 
 
-@contextmanager
-def whole_recurrences(strict: bool) -> Iterator[None]:
-    with ExitStack() as patches:
-        for name, twin in zip(() if strict else _NAMES, RECURRENCES.values()):
-            call = partial(_call, getattr(torch._VF, name), twin, get_ident())
-            patches.enter_context(patch.object(torch._VF, name, call))
-        yield
+CHOICES = {getattr(torch, name): partial(_choice, twin) for name, twin in zip(_NAMES, RECURRENCES.values())}

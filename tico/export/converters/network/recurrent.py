@@ -6,7 +6,6 @@ from tico.export.capture.patches.recurrent import RECURRENCES
 from tico.export.registry import Converting, aten, converts, require
 from tico.ir import Value, ops
 from tico.ir.decompositions.recurrent import CELLS, State
-from tico.ir.dims import is_static
 from tico.support.arguments import as_tuple
 
 
@@ -51,7 +50,6 @@ def recurrent(
 ) -> list[Value]:
     require(not (train and dropout and layers > 1), "it draws random numbers; call .eval() to switch dropout off")
     x = g.move_axis(x, int(batch_first), 0)
-    require(is_static(x.shape[0]), "it is unrolled, so the length of the sequence must be fixed")
     starts, directions = as_tuple(initial), 1 + bidirectional
     each, made = len(parameters) // (layers * directions), 1 + len(starts)
     results: list[Value] = []
