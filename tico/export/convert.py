@@ -11,6 +11,7 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from tico.errors import InputError
+from tico.export.adapters import merged
 from tico.export.cancellation import mark_cancellation
 from tico.export.capture.decompose import decomposed
 from tico.export.capture.strides import check_strides
@@ -52,6 +53,7 @@ def convert(
         disable: Names of passes and rewrites to switch off.
         trace_passes: Print what each pass changes, to stderr.
     """
+    module = merged(module)
     with few_collections():
         with branches_at_one() as branches:
             program, positional = capture(module, args, kwargs, dynamic_shapes, strict)

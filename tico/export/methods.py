@@ -11,6 +11,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind, OutputSpec, TensorArgument
 
 from tico.errors import ExportError, InputError
+from tico.export.adapters import merged
 from tico.export.capture.decompose import decomposed
 from tico.export.capture.torch_export import Method, capture_methods, positional_names
 from tico.export.convert import Passes, to_model
@@ -52,6 +53,7 @@ def convert_methods(
     if not isinstance(dynamic_shapes, Mapping) or not dynamic_shapes.keys() <= examples.keys():
         raise InputError(f"dynamic_shapes goes by the methods' names, which are: {', '.join(map(str, examples))}.")
 
+    module = merged(module)
     methods = {
         name: Method(_with_forward(module, name), split_examples(examples[name]), dynamic_shapes.get(name))
         for name in examples

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from tico.errors import InputError, TicoWarning
+from tico.export.adapters import merged_base
 from tico.export.capture.torch_export import require_values
 from tico.export.methods import convert_methods
 from tico.generation.limits import cache_size_for
@@ -41,6 +42,7 @@ def convert_for_generation(
         cache_size: The most tokens that a prompt and its answer have together. 1024, or the model's limit if lower.
         disable, trace_passes: As in `tico.convert`.
     """
+    model = merged_base(model)
     _require_causal(model)
     _warn_of_other_media(model)
     require_values(model)

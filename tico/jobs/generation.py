@@ -21,6 +21,7 @@ from tico.generation.settings import settings_of
 from tico.generation.text import tokenizer_of
 from tico.generation.tokens import decode, prefill
 from tico.jobs.export import Mismatch
+from tico.loading.adapters import tokenizer_home
 from tico.loading.hub import cannot_load
 from tico.loading.subject import Subject
 from tico.runtime.choice import choose_device, require_numbers
@@ -46,7 +47,9 @@ def _load_tokenizer(name: str) -> Any:
     import transformers
 
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name.removeprefix("hf:"), trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            tokenizer_home(name.removeprefix("hf:")), trust_remote_code=False
+        )
         if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes of a folder that has none
             raise ValueError("it has no vocabulary")
     except Exception as error:

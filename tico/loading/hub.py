@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from tico.errors import InputError
+from tico.errors import InputError, TicoError
+from tico.loading.adapters import base_of, load_adapted
 from tico.loading.specs import InputSpec
 
 _TOKENS, _DECODER_TOKENS, _IMAGE_SIDE, _SAMPLES = 128, 32, 224, 16000
@@ -85,20 +86,34 @@ def cannot_load(what: str, error: Exception, advice: str) -> InputError:
     return InputError(f"Cannot load {what}: {cause}\n{advice}")
 
 
+def _load_whole(name: str, architecture: str | None = None, **options: Any) -> Any:
+    import transformers
+
+    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False, revision=options.get("revision"))
+    kinds = filter(None, (architecture, *(config.architectures or ())))
+    known = [getattr(transformers, kind) for kind in kinds if hasattr(transformers, kind)]
+    return (known[0] if known else transformers.AutoModel).from_pretrained(name, **options)
+
+
 def load_pretrained(name: str, dtype: torch.dtype | None = None) -> tuple[Any, Examples]:
-    """The checkpoint's own architecture, in its own dtype by default. Code from the hub is never run."""
+    """The checkpoint's own architecture, in its own dtype by default. Code from the hub is never run.
+
+    An adapter gives its base model, with the adapter merged into it.
+    """
     try:
         import transformers
     except ImportError as error:
         raise InputError('Hugging Face models need transformers. In the checkout, run: pip install ".[hf]"') from error
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    options = {"dtype": dtype or "auto", "trust_remote_code": False}
+    advice = "Name a model on the hub, or a folder from save_pretrained()."
     try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        known = [getattr(transformers, kind) for kind in config.architectures or () if hasattr(transformers, kind)]
-        kind = known[0] if known else transformers.AutoModel
-        model = for_export(kind.from_pretrained(name, dtype=dtype or "auto", trust_remote_code=False))
+        if base := base_of(name):
+            advice = f"It is an adapter for {base}, as base_model_name_or_path in its adapter_config.json says."
+        model = for_export(load_adapted(name, _load_whole, options) if base else _load_whole(name, **options))
+    except TicoError:
+        raise
     except Exception as error:
-        advice = "Name a model on the hub, or a folder from save_pretrained()."
         raise cannot_load(name, error, advice) from error
     return model, example_inputs(model)
