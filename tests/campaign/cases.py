@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 import tico
 from tests.campaign.excerpts import excerpt
 from tests.campaign.layers import FAMILIES, randn
+from tests.experts import mixtures
 from tests.forms import control_cases
 from tests.forms.judge import assert_runs, expected_of
 from tests.generation import tiny
@@ -41,6 +42,9 @@ BOUNDS = {"fp32": 0.004, "bf16": 0.03, "bfp8": 0.05, "fast": 0.05}
 FORMS = control_cases.CASES
 _DECODING_BOUND = 0.04
 """Decode attention with few heads loses 0.02 by itself, to an approximate exp that cannot be turned off."""
+_MIXTURES = [("qwen3_moe", count, precision) for count in (1, 4, 300) for precision in ("bf16", "fast")]
+_MIXTURES += [("gpt_oss", 1, "bf16"), ("gpt_oss", 4, "bf16"), ("deepseek_v3", 4, "bf16")]
+"""With a lane for each choice, with unused experts skipped, and with all of them computed."""
 _AMONG_MOVES = ("convolution", "convolution_1d", "pool")
 """The moves around these take longer to compile than they do, so two of three cases are without them."""
 
@@ -156,6 +160,11 @@ def _mesh(parallel, precision, device, confirmed):
     return _model(module, [randn(6, 64)], precision, device, mesh=(1, 2), parallel=parallel)
 
 
+def _experts(family, count, precision, device, confirmed, **options):
+    x = mixtures.tokens(count).bfloat16().float()  # so that rounding the input changes no choice
+    return _model(mixtures.block(family), [x], precision, device, **options)
+
+
 def _zoo(make, device, confirmed):
     """The first call of each kind that no earlier case has confirmed, with the model's own numbers."""
 
@@ -189,7 +198,9 @@ def all_cases(arch, scale=1):
     cases += [Case(f"size/{name}", partial(_limit, case)) for name, (case, _) in SMALLEST.items()]
     cases += [Case(f"form/{name}", partial(_form, case)) for name, case in FORMS.items()]
     cases.append(Case("generation/llama", _llama))
+    cases += [Case(f"experts/{'/'.join(map(str, case))}", partial(_experts, *case)) for case in _MIXTURES]
     if arch == "wormhole":  # ttsim cannot connect two Blackholes
+        cases.append(Case("mesh/experts", partial(_experts, "qwen3_moe", 4, "bf16", mesh=(1, 2), parallel="tensor"), 2))
         meshes = ("data", "bf16"), ("tensor", "bf16"), ("tensor", "fp32")
         cases += [Case(f"mesh/{'/'.join(mesh)}", partial(_mesh, *mesh), chips=2) for mesh in meshes]
     cases += [Case(f"zoo/tiny-{name}", partial(_zoo, model.tiny)) for name, model in ZOO.items()]

@@ -2,6 +2,7 @@
 
 import torch
 import transformers
+from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBlock
 
 from tests.support import Function
 
@@ -26,13 +27,13 @@ FAMILIES = {
 
 
 def model(family, **changes):
-    """Routers and biases start as zeros in some families, so all weights are drawn again."""
+    """Routers and biases start as zeros in some families, so all weights are drawn again, as checkpoints hold them."""
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **_COMMON | FAMILIES[family] | changes)
     made = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
     for name, weight in made.named_parameters():
         if "norm" not in name:
-            weight.normal_(0, config.hidden_size**-0.5)
+            weight.copy_(weight.normal_(0, config.hidden_size**-0.5).bfloat16())
     return made
 
 
@@ -44,3 +45,12 @@ def block(family, **changes):
 
 def tokens(count, width=64):
     return torch.randn(1, count, width, generator=torch.Generator().manual_seed(count))
+
+
+def of_real_size(experts=128, hidden=2048, width=768, chosen=8):
+    """A block of Qwen3-30B-A3B's shapes. Its weights are never written, so they take no memory."""
+    sizes = dict(hidden_size=hidden, moe_intermediate_size=width, num_experts_per_tok=chosen)
+    with torch.device("meta"):
+        made = Qwen3MoeSparseMoeBlock(transformers.Qwen3MoeConfig(num_experts=experts, norm_topk_prob=True, **sizes))
+    made.bfloat16().to_empty(device="cpu").requires_grad_(False).gate.weight.zero_()
+    return made.eval()

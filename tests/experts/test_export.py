@@ -87,3 +87,32 @@ def test_another_thread_can_train_during_a_capture():
     with whole_experts(), ThreadPoolExecutor(1) as pool:
         pool.submit(lambda: module(tokens(3)).sum().backward()).result()
     assert module.block.experts.down_proj.grad.any()
+
+
+@pytest.mark.parametrize("chosen", [1, 3])
+def test_a_mixture_that_gives_every_token_to_every_expert_is_made_sparse(chosen):
+    module = block("llama4_text", num_experts_per_tok=chosen)
+    made = assert_exports(module, tokens(5), dynamic_shapes=[({1: Dim.AUTO},)])
+    assert (operators(made)["EXPERTS_OUT"], operators(made)["BATCH_MATMUL"]) == (1, 0)
+    for count in (1, 40):
+        torch.testing.assert_close(made(tokens(count)), module(tokens(count)))
+
+
+def test_one_whose_gate_makes_something_of_zeros_stays_as_it_is():
+    module = block("llama4_text", hidden_act="sigmoid")
+    assert operators(assert_exports(module, tokens(5)))["EXPERTS_OUT"] == 0
+
+
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda w, x: torch.bmm(w, x[:, :, None]),
+        lambda w, x: torch.bmm(w.mT, x[:, :, None]),
+        lambda w, x: torch.bmm(x[:, None], w),
+        lambda w, x: torch.bmm(x[:, None], w.mT),
+    ],
+)
+def test_matrices_that_are_picked_for_each_row_are_not_copied(product):
+    module = Function(lambda m, x, choices: product(m.weights[choices], x), weights=torch.randn(4, 64, 64) / 8)
+    found = operators(assert_exports(module, torch.randn(5, 64), torch.tensor([3, 0, -1, 1, 1])))
+    assert (found["EXPERTS_IN"], found["GATHER"]) == (1, 0)

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from tico.devices.ttnn.emulator.formats import rounded
 from tico.errors import TicoError
-from tico.ir import Data, Graph, Model, Node, Value, ops
+from tico.ir import Builder, Data, Graph, Model, Node, Value, ops, rewrite, rewrites
+from tico.ir.decompositions import decompose
 from tico.kernels import run_node
 from tico.lowering.fusion import fuse
 from tico.lowering.select.formats import WEIGHT_FORMATS
@@ -47,10 +48,17 @@ class _Matrix:
             self.group.harm[name] = max(self.group.harm[name], harm)
 
 
+@rewrites(ops.EXPERTS_IN, ops.EXPERTS_OUT)
+def _as_products(g: Builder, node: Node) -> Sequence[Value] | None:
+    """So that experts are weighed as other matrices are, and have gradients."""
+    return decompose(g, node)
+
+
 def groups_of(model: Model, samples: Sequence[Sequence[Tensor]]) -> list[Group]:
     matrices: dict[Hashable, _Matrix] = {}
     for seed, inputs in enumerate(samples):
         graph = graph_for(model.main, sizes_of(model.main, inputs))
+        rewrite(graph, [_as_products])
         owners = Owners(graph)
         products = {node: _identity(node) for node in graph.nodes if node.op in PRODUCTS and _is_matrix(node.inputs[1])}
         slopes = _slopes(graph, model.state, inputs, products, seed)

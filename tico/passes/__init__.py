@@ -9,7 +9,7 @@ from tico.passes.remove_nop import RemoveNop
 from tico.passes.lower_to_resize_nearest_neighbor import LowerToResizeNearestNeighbor
 from tico.passes.lower_to_slice import LowerToSlice
 from tico.passes.merge_consecutive_cat import MergeConsecutiveCat
-from tico.passes import keep_numbers_in_tensors, compute_under_masks, square_magnitudes  # noqa: F401
+from tico.passes import keep_numbers_in_tensors, compute_under_masks, square_magnitudes, skip_unchosen_experts  # noqa: F401
 
 __all__ = [
     "LowerToResizeNearestNeighbor",

@@ -109,6 +109,8 @@ class Call:
     source: Any = None
     node: Any = None
     """The Graph node that the call helps to compute. It has to run another way if ttnn refuses the call."""
+    density: float = 1
+    """Of a sparse product, the share of its matrices that it is expected to read. Only estimates go by it."""
 
     @property
     def operands(self) -> tuple[DeviceTensor, ...]:

@@ -13,6 +13,7 @@ from tico.rewrites.movement.merge_movement import merge_movement
 from tico.rewrites.movement.sink_broadcasts import sink_broadcasts
 from tico.rewrites.movement.sink_reshapes import sink_reshapes
 from tico.rewrites.movement.sink_transposes import sink_transposes
+from tico.rewrites.patterns.gathered_experts import multiply_experts_in_place
 from tico.rewrites.remove_empty import remove_empty
 from tico.rewrites.remove_identities import remove_identities
 from tico.rewrites.share_subexpressions import share_subexpressions
@@ -27,6 +28,7 @@ REWRITES: list[Rewrite] = [
     merge_movement,
     sink_broadcasts,
     absorb_transposes,
+    multiply_experts_in_place,
     sink_transposes,
     sink_reshapes,
     fold_scale_and_shift,

@@ -75,6 +75,13 @@ def operand_splits(node: Node, split: Split) -> list[Split | None] | None:
         if rest:
             return None  # queries on two chips would share a key head
         splits[1:3] = [replace(split, run=run)] * 2
+    if node.op is ops.EXPERTS_IN:  # its result has a row for each choice
+        run, rest = divmod(split.run, node.inputs[1].static_shape[1])
+        if rest:
+            return None
+        splits[:2] = [replace(split, run=run)] * 2
+    if node.op is ops.EXPERTS_OUT:
+        splits[0] = replace(split, run=split.run * node.inputs[1].static_shape[1])
     return splits if all(part is None or part.fits(x) for x, part in zip(node.inputs, splits)) else None
 
 
@@ -154,4 +161,6 @@ _AXES: dict[Op, Callable[[Node, int], Axes]] = {
     ops.GATHER_ND: _gather_nd,
     ops.GATHER_ELEMENTS: lambda node, axis: [None if axis == node.attrs["axis"] else axis, axis],
     ops.DYNAMIC_UPDATE_SLICE: _update,
+    ops.EXPERTS_IN: lambda node, axis: None if axis else [0, 0],
+    ops.EXPERTS_OUT: lambda node, axis: None if axis else [0, 0, 0],
 }

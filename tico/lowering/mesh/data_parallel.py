@@ -61,6 +61,9 @@ def _result_split(node: Node, splits: dict[Value, Split]) -> Split:
     x = next(x for x in node.inputs if x in splits)
     if node.op is ops.RESHAPE:
         candidates = [reshaped(splits[x], x, node.output)]
+    elif node.op in (ops.EXPERTS_IN, ops.EXPERTS_OUT) and (tokens := splits.get(node.inputs[1])):
+        rows_a_token = node.output.static_shape[0] // node.inputs[1].static_shape[0]
+        candidates = [replace(tokens, run=tokens.run * rows_a_token)]
     else:
         candidates = [replace(splits[x], axis=axis) for axis in range(node.output.rank)]
     for split in filter(None, candidates):

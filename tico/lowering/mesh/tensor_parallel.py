@@ -2,6 +2,8 @@
 
 Before: y = linear(gelu(linear(x, w1, b1)), w2, b2)
 After:  y = all_reduce(linear(gelu(linear(x, w1[mine], b1[mine])), w2[:, mine], b2 / chips))
+
+A mixture of experts is split by expert, and ends in one all_reduce too.
 """
 
 from __future__ import annotations
@@ -9,15 +11,17 @@ from __future__ import annotations
 from tico.errors import DeviceError
 from tico.ir import Graph, Node, Value, ops
 from tico.ir.rewrite import replace
+from tico.lowering.fusion.experts import gate_of, in_lanes
 from tico.lowering.mesh.axes import Split
 from tico.lowering.mesh.share import CannotSplit, Share
 from tico.lowering.rules.collective import ALL_REDUCE
+from tico.rewrites.constants.folding import FoldingBuilder
 
 
 def split_weights(whole: Graph, chip: int, chips: int) -> Graph:
     graph, nodes = whole.copy(), []
     for node in graph.nodes:
-        nodes += _split_pair(node, chip, chips) or [node]
+        nodes += _split_pair(node, chip, chips) or _split_experts(node, chip, chips) or [node]
     graph.nodes = [node for node in nodes if node.live]
     if not any(node.op is ALL_REDUCE for node in graph.nodes):
         raise DeviceError(
@@ -54,6 +58,19 @@ def _split_pair(last: Node, chip: int, chips: int) -> list[Node] | None:
     columns = share.of(weight, Split(1, run, chips))
     partial = g.clone_with(last, part, columns, *(g.div(b, chips) for b in bias), activation="NONE")
     replace(last, [g.activate(g.op(ALL_REDUCE, partial), last.attrs["activation"])])
+    return g.nodes
+
+
+def _split_experts(last: Node, chip: int, chips: int) -> list[Node] | None:
+    """Each chip holds some of the experts, and all chips route."""
+    if last.op is not ops.EXPERTS_OUT or not last.inputs[0].numel or not (gate := gate_of(last)):
+        return None
+    stored = [*last.inputs[3:], *(x for node in gate if node.op is ops.EXPERTS_IN for x in node.inputs[2:])]
+    count, rest = divmod(stored[0].static_shape[0], chips)
+    if rest or any(x.data is None for x in stored):
+        return None
+    g = FoldingBuilder(last.source)
+    replace(last, [g.op(ALL_REDUCE, in_lanes(g, last, lambda x: g.narrow(x, 0, chip * count, count)))])
     return g.nodes
 
 

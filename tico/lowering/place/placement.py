@@ -15,8 +15,6 @@ _TUNERS = {
     "ttnn.transformer.scaled_dot_product_attention": attention.tune,
 }
 """Each gives a call the best config whose buffers fit in so many bytes of a core's L1, if it has one."""
-_RESERVE = 420 << 10
-"""What a call may count on for its buffers. Activations get the rest of L1, and then the call gets what they leave."""
 
 
 def place(program: Program, target: Target) -> None:
@@ -27,7 +25,7 @@ def place(program: Program, target: Target) -> None:
     crowded = steps_beside_shards(program)
     tunable = [call for call in program.calls if call.function in _TUNERS and call not in crowded]
     for call in tunable:
-        _TUNERS[call.function](call, _RESERVE, target)
+        _TUNERS[call.function](call, products.RESERVE, target)
     narrow_hidden_values(program)
     room = keep_in_l1(program, crowded, target)
     for call in tunable:

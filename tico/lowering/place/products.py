@@ -16,6 +16,8 @@ from tico.program.specs import FLOAT32, TtnnObject
 from tico.program.steps import Call
 from tico.program.target import Target
 
+RESERVE = 420 << 10
+"""What a call may count on for its buffers. Activations get the rest of L1, and then the call gets what they leave."""
 _FEWEST_PAIRS = 256
 """A product with fewer pairs of tiles takes little more than its launch, however it is spread."""
 _DEEPEST = 8
@@ -41,25 +43,27 @@ def tune(call: Call, room: int, target: Target) -> None:
     if not _is_tunable(call):
         return
     register = destination_tiles(call.kwargs["compute_kernel_config"])
-    if best := _best(product_of(call), register, room, target):
+    if best := best_blocking(product_of(call), register, room, target):
         activation = fused_activation(**call.kwargs)
         call.kwargs = {key: item for key, item in call.kwargs.items() if key not in ("activation", "core_grid")}
-        call.kwargs["program_config"] = _config(*best, activation, target)
+        call.kwargs["program_config"] = config_of(*best, activation, target)
 
 
 @lru_cache(1024)
-def _best(product: Product, register: int, room: int, target: Target) -> tuple[Blocking, tuple[int, int]] | None:
+def best_blocking(
+    product: Product, register: int, room: int, target: Target
+) -> tuple[Blocking, tuple[int, int]] | None:
     def cost(choice: tuple[Blocking, tuple[int, int]]) -> float:
         blocking = choice[0]
         return cycles_of(product_work(product, blocking, target)) * _REREAD_PENALTY ** (blocking.weight_reads > 1)
 
     down, across = target.grid
     grids = (down, across), (1, down * across), (down * across, 1)
-    choices = ((blocking, grid) for grid in grids for blocking in _blockings(product, grid, register, room))
+    choices = ((blocking, grid) for grid in grids for blocking in blockings(product, grid, register, room))
     return min(choices, key=cost, default=None)
 
 
-def _blockings(product: Product, grid: tuple[int, int], register: int, room: int) -> Iterator[Blocking]:
+def blockings(product: Product, grid: tuple[int, int], register: int, room: int) -> Iterator[Blocking]:
     rows, inner, columns = product.sizes
     depths = [depth for depth in _divisors(inner) if depth <= _DEEPEST]
     for height, width in combinations(_shares(rows * product.items, grid[0]), _shares(columns, grid[1])):
@@ -87,7 +91,7 @@ def _subblock(block: tuple[int, ...], register: int) -> tuple[int, int]:
     return max(parts, key=lambda part: (math.prod(part), -sum(part), part[1]))
 
 
-def _config(blocking: Blocking, grid: tuple[int, int], activation: TtnnObject | None, target: Target) -> TtnnObject:
+def config_of(blocking: Blocking, grid: tuple[int, int], activation: TtnnObject | None, target: Target) -> TtnnObject:
     is_line = 1 in grid
     return TtnnObject(LINE_CONFIG if is_line else RECTANGLE_CONFIG)(
         compute_with_storage_grid_size=target.grid[::-1],

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from tico.ir import Graph, Node, Value, ops
-from tico.ir.digits import ANGLES, COMPARISONS, RANKINGS, ROUNDINGS, Digits
+from tico.ir.digits import ANGLES, COMPARISONS, PRODUCTS, RANKINGS, ROUNDINGS, Digits
+from tico.lowering.fusion.activation import ACTIVATED
+from tico.lowering.fusion.experts import CHOICES
 from tico.lowering.select.nonfinite import tested_values
 from tico.lowering.select.overrides import Overrides
 from tico.program.specs import BFLOAT4_B, BFLOAT8_B, BFLOAT16, FLOAT32, INT32, DataType, TtnnObject, compute_config
@@ -16,6 +18,7 @@ FAST_COMPUTE = compute_config("HiFi2")
 """Two passes multiply all of a bfp8 matrix, by all but the last bit of a bfloat16 activation."""
 
 _NEED_EVERY_DIGIT = {*ANGLES, *RANKINGS, *ROUNDINGS, *COMPARISONS}
+_ROUTERS = {*PRODUCTS, ACTIVATED[ops.FULLY_CONNECTED]}
 
 
 class Formats:
@@ -42,6 +45,7 @@ class Formats:
             asked = [node for node in graph.nodes if overrides.of(node) == "fp32"]
             self.wide.update(value for node in asked for value in node.outputs if value.dtype.is_float)
         self.digits = Digits(graph, float32_state or ())
+        self.wide |= _routing(graph, self.digits)
         self._rounded_for_layers = self.digits.needed - self.wide
         self.wide |= self.digits.needed
         if float32_state is not None:
@@ -102,6 +106,18 @@ def _index_arithmetic(graph: Graph, counted: set[Value]) -> set[Value]:
     for node in reversed(graph.nodes):
         if _needs_every_digit(node) or any(value in wide for value in node.outputs):
             wide.update(x for x in node.inputs if x in counted)
+    return wide
+
+
+def _routing(graph: Graph, digits: Digits) -> set[Value]:
+    """The floats from a router's product to its choice of experts. In bfloat16 the best scores are often equal."""
+    reached = {node.inputs[0] for node in graph.nodes if node.op is CHOICES}
+    wide: set[Value] = set()
+    for node in reversed(graph.nodes):
+        is_product = node.op in _ROUTERS
+        if not reached.isdisjoint(node.outputs) and (is_product or digits.is_cheap(node) or node.op is ops.SOFTMAX):
+            wide.update(x for x in node.outputs if x in reached and x.dtype.is_float)
+            reached.update(() if is_product else node.inputs)
     return wide
 
 

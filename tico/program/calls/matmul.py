@@ -13,11 +13,12 @@ from tico.program.calls.table import (
     destination_tiles,
     refuse_unless,
     require_dtype,
+    require_rows,
     require_tiles,
     tile_bytes,
     tiles_of,
 )
-from tico.program.specs import DRAM, FLOATS, DataType, Memory, Spec, TtnnObject
+from tico.program.specs import BFLOAT16, DRAM, FLOATS, UINT16, DataType, Memory, Spec, TtnnObject
 
 RECTANGLE_CONFIG = "ttnn.MatmulMultiCoreReuseMultiCastProgramConfig"
 """Each row of cores shares its rows of the first operand, and each column its columns of the second."""
@@ -55,13 +56,16 @@ def _product_buffers(
 
 
 def _folded_sizes(a: Spec, b: Spec) -> tuple[int, int, int]:
-    return math.prod(a.shape[:-2]) * tiles_of(a.shape[-2]), tiles_of(a.shape[-1]), tiles_of(b.shape[-1])
+    """The matrices of a stack are taken in turn, each with its own rows."""
+    items = math.prod(a.shape[:-2]) if math.prod(b.shape[:-2]) == 1 else 1
+    return items * tiles_of(a.shape[-2]), tiles_of(a.shape[-1]), tiles_of(b.shape[-1])
 
 
 def _require_blocks(a: Spec, b: Spec, config: TtnnObject, compute: TtnnObject | None) -> None:
     (rows, inner, columns), (across, down) = _folded_sizes(a, b), config.option("compute_with_storage_grid_size")
     height, width, block_h, block_w, sub_h, sub_w, depth = blocks_of(config)
-    refuse_unless(math.prod(b.shape[:-2]) == 1, "folds the batch only for a second operand that is a single matrix")
+    folds = math.prod(b.shape[:-2]) == 1 or not config.option("fuse_batch")
+    refuse_unless(folds, "folds the batch only for a second operand that is a single matrix")
     nested = (height, block_h), (width, block_w), (block_h, sub_h), (block_w, sub_w), (inner, depth)
     refuse_unless(all(whole % part == 0 for whole, part in nested), "needs blocks that divide each other")
     refuse_unless(sub_h * sub_w <= destination_tiles(compute), "needs a subblock that its register holds")
@@ -73,6 +77,7 @@ def _require_blocks(a: Spec, b: Spec, config: TtnnObject, compute: TtnnObject | 
 def _blocked_path(a: Spec, b: Spec, config: TtnnObject) -> KernelPath:
     (rows, inner, columns), (height, width, block_h, block_w, _, _, depth) = _folded_sizes(a, b), blocks_of(config)
     return {
+        "a matrix for each item": math.prod(b.shape[:-2]) > 1,
         "wide": config.option("mcast_in0") is True,
         "tall": config.option("mcast_in0") is False,
         "uneven shares": rows % height or columns % width,
@@ -151,3 +156,40 @@ def linear(a: Spec, b: Spec, *, bias: Spec | None = None, **options: Any) -> Spe
         is_row = bias.shape[-1:] == result.shape[-1:] and math.prod(bias.shape[:-1]) == 1
         refuse_unless(is_row and bias.rank <= result.rank, "needs a bias of one row")
     return result
+
+
+@declares(
+    "ttnn.sparse_matmul",
+    **{**_PRODUCT, "priced_as": "sparse product", "from_dram": ("sparsity", "indices")},
+)
+def sparse_matmul(
+    a: Spec,
+    b: Spec,
+    *,
+    sparsity: Spec,
+    program_config: TtnnObject,
+    indices: Spec | None = None,
+    is_input_a_sparse: bool = False,
+    compute_kernel_config: TtnnObject | None = None,
+) -> Spec:
+    """`a` times each matrix of `b` [1, E, K, N], or zeros where `sparsity` is 0. With `indices`, times only those.
+
+    `a` is [1, 1, M, K], or with `is_input_a_sparse` has rows of its own for each product.
+    """
+    require_tiles(a, b)
+    require_dtype(FLOATS, a, b)
+    refuse_unless(a.rank == b.rank == 4 and b.shape[0] == 1 and a.shape[3] == b.shape[2], "needs stacks that fit")
+    require_rows(sparsity)
+    refuse_unless((sparsity.shape, sparsity.dtype) == ((1, 1, 1, b.shape[1]), BFLOAT16), "needs a row of bfloat16")
+    count = b.shape[1]
+    if indices is not None:
+        require_rows(indices)
+        count = indices.shape[-1]
+        fits = indices.dtype is UINT16 and math.prod(indices.shape) == count <= b.shape[1]
+        refuse_unless(fits, "needs a row of uint16, with no more indices than matrices")
+    refuse_unless(a.shape[:2] == (1, count if is_input_a_sparse else 1), "needs rows for each product, or for all")
+    refuse_unless(program_config.option("mcast_in0"), "sends only the first operand to all cores")
+    _require_blocks(a, b, program_config, compute_kernel_config)
+    cores = math.ceil(tiles_of(b.shape[3]) / program_config.option("per_core_N"))
+    refuse_unless(cores == math.prod(program_config.option("compute_with_storage_grid_size")), "needs a full grid")
+    return a.like(shape=(*(1,) * (1 if is_input_a_sparse else 3), count, a.shape[2], b.shape[3]), memory=DRAM)

@@ -13,8 +13,8 @@ from tico.program.calls import FUNCTIONS
 from tico.program.calls.elementwise import OPERAND_ACTIVATIONS
 from tico.program.calls.matmul import NARROW, blocks_of, fused_activation
 from tico.program.calls.table import specs_of, tiles_of
-from tico.program.cost.products import Blocking, Product, attention_work, convolution_work, product_work
-from tico.program.cost.rates import PASSES, Work, cycles_of
+from tico.program.cost.products import Blocking, Product, attention_work, convolution_work, one_of_a_stack, product_work
+from tico.program.cost.rates import LAUNCH, PASSES, RATES, Work, cycles_of
 from tico.program.cost.streams import broadcasts, pages_in, streamed
 from tico.program.sharding import BLOCK
 from tico.program.specs import DRAM, GELU_FROM_TABLE, ROW_MAJOR, TILE, TILE_SIZE, Memory, Spec, TtnnObject
@@ -111,9 +111,21 @@ def _product(call: Call, target: Target) -> list[Work]:
     product, config = product_of(call), call.kwargs.get("program_config")
     if config is None:
         return [product_work(product, _chosen_by_ttnn(product, "core_grid" in call.kwargs, target), target)]
+    return [product_work(product, _blocking(config, 1 if product.has_one_matrix else product.items), target)]
+
+
+def _blocking(config: TtnnObject, turns: int = 1) -> Blocking:
     height, width, block_h, block_w, sub_h, sub_w, depth = blocks_of(config)
-    blocking = Blocking(height, width, depth, 1, height // block_h, width // block_w, (sub_h, sub_w))
-    return [product_work(product, blocking, target)]
+    return Blocking(height, width, depth, turns, height // block_h, width // block_w, (sub_h, sub_w))
+
+
+def _sparse_product(call: Call, target: Target) -> list[Work]:
+    """ttnn fills the result with zeros, and then takes the matrices in turn."""
+    (a, b), result = specs_of(call.args), call.results[0].spec
+    one = product_work(one_of_a_stack(a, b, passes_of(call)), _blocking(call.kwargs["program_config"]), target)
+    turns = call.density * b.shape[1]
+    work = {name: units if RATES[name].resource == LAUNCH else units * turns for name, units in one.items()}
+    return [_launch([], [], [result], target), work]
 
 
 def _chosen_by_ttnn(product: Product, has_grid: bool, target: Target) -> Blocking:
@@ -170,6 +182,7 @@ PRICES: dict[str, Callable[[Call, Target], list[Work]]] = {
     "move": _move,
     "reorder": _reorder,
     "product": _product,
+    "sparse product": _sparse_product,
     "convolution": _convolution,
     "pool": _pool,
     "attention": _attention,

@@ -68,6 +68,11 @@ class Product:
         return Blocking(height, math.ceil(columns / across), depth, 1 if folds_batch else self.items)
 
 
+def one_of_a_stack(a: Spec, b: Spec, passes: int) -> Product:
+    a, b = replace(a, shape=a.shape[-2:]), replace(b, shape=b.shape[-2:])
+    return Product(a, b, replace(a, shape=(a.shape[0], b.shape[1]), memory=DRAM), passes)
+
+
 def product_work(product: Product, blocking: Blocking, target: Target) -> Work:
     a, b, result = product.a, product.b, product.result
     rows, inner, columns = product.sizes

@@ -42,7 +42,8 @@ def roofline(program: Program, card: Target, launches: int | None = None) -> dic
 def _flops(call: Call) -> int:
     products = FUNCTIONS[call.function].multiply_adds
     args, kwargs = specs_of((call.args, call.kwargs))
-    return 2 * math.prod(call.results[0].shape) * products(*args, **kwargs) if products else 0
+    computed = math.prod(call.results[0].shape) * (1 if "indices" in kwargs else call.density)
+    return round(2 * computed * products(*args, **kwargs)) if products else 0
 
 
 def _dram_bytes(call: Call) -> int:
@@ -67,4 +68,6 @@ def _dram_bytes(call: Call) -> int:
     if function.picks_from is not None:
         whole = call.args[function.picks_from]
         read[whole] = min(read[whole], call.results[0].spec.nbytes)
+    if call.density < 1:
+        read[call.args[1]] = round(read[call.args[1]] * call.density)
     return sum(read.values()) + written

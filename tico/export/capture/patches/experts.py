@@ -12,7 +12,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from tico.export.converters.network.experts import experts_in, experts_out
+from tico.passes.core.experts_ops import experts_in, experts_out
 
 _STOCK = (None, "eager", "auto", "batched_mm", "grouped_mm")
 """These all compute the same. One that a user has registered may not, and is captured as it is."""

@@ -1,44 +1,19 @@
-"""The products of a mixture of experts: torch operators of our own, which a capture records whole, and grouped ones."""
+"""The products of a mixture of experts, and torch's grouped product."""
 
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from tico.export.registry import Converting, aten, converts, require
 from tico.ir import DType, Value, ops
-from tico.kernels import KERNELS
+from tico.passes.core.experts_ops import EXPERTS_IN, EXPERTS_OUT
 
 
-@torch.library.custom_op("tico::experts_in", mutates_args=())
-def experts_in(x: Tensor, choices: Tensor, weights: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
-    return KERNELS[ops.EXPERTS_IN](x, choices, weights, bias, transposed=transposed)
-
-
-@torch.library.custom_op("tico::experts_out", mutates_args=())
-def experts_out(
-    x: Tensor, choices: Tensor, scores: Tensor, weights: Tensor, bias: Tensor | None, transposed: bool
-) -> Tensor:
-    return KERNELS[ops.EXPERTS_OUT](x, choices, scores, weights, bias, transposed=transposed)
-
-
-@experts_in.register_fake
-def _rows(x: Tensor, choices: Tensor, weights: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
-    return x.new_empty(choices.numel(), weights.shape[2 if transposed else 1])
-
-
-@experts_out.register_fake
-def _sums(x: Tensor, choices: Tensor, scores: Tensor, weights: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
-    return x.new_empty(choices.shape[0], weights.shape[2 if transposed else 1])
-
-
-@converts(torch.ops.tico.experts_in.default)
+@converts(EXPERTS_IN)
 def _in(g: Converting, x: Value, choices: Value, weights: Value, bias: Value | None, transposed: bool) -> Value:
     biases = [g.cast(bias, x.dtype)] if bias else []
     return g.op(ops.EXPERTS_IN, x, choices, weights, *biases, transposed=transposed)
 
 
-@converts(torch.ops.tico.experts_out.default)
+@converts(EXPERTS_OUT)
 def _out(
     g: Converting, x: Value, choices: Value, scores: Value, weights: Value, bias: Value | None, transposed: bool
 ) -> Value:

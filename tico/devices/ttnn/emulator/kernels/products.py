@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -46,6 +47,11 @@ def linear(
     if activation and not is_placed:  # it is a launch of its own
         total = launch.packed(total)
     return launch.packed(_activated(total, fused_activation(activation=activation, program_config=program_config)))
+
+
+@models("sparse_matmul")
+def sparse_matmul(launch: Launch, a: Tensor, b: Tensor, **options: Any) -> Tensor:
+    return launch.meaning(a, b, multiply=partial(linear, launch, **options), **options)
 
 
 @models("conv2d")
