@@ -106,7 +106,7 @@ def load_pretrained(name: str, dtype: torch.dtype | None = None) -> tuple[Any, E
         raise InputError('Hugging Face models need transformers. In the checkout, run: pip install ".[hf]"') from error
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    options = {"dtype": dtype or "auto", "trust_remote_code": False}
+    options: dict[str, Any] = {"dtype": dtype or "auto", "trust_remote_code": False}
     advice = "Name a model on the hub, or a folder from save_pretrained()."
     try:
         if base := base_of(name):
