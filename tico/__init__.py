@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from tico.comparison.compare import Tolerance
     from tico.export.convert import convert, convert_from_exported_program, convert_from_pt2
     from tico.export.methods import convert_methods
+    from tico.generation.engine.engine import Engine
     from tico.generation.export import convert_for_generation
     from tico.generation.stream import Generation, generate
     from tico.runtime.circle_model import CircleModel
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "CircleModel": "tico.runtime.circle_model",
+    "Engine": "tico.generation.engine.engine",
     "Generation": "tico.generation.stream",
     "Pipeline": "tico.tasks.pipeline",
     "Session": "tico.runtime.session",
@@ -44,6 +46,7 @@ _HOMES = {
 __all__ = [
     "CircleModel",
     "DeviceError",
+    "Engine",
     "ExportError",
     "FileFormatError",
     "Generation",

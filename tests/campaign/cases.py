@@ -19,7 +19,7 @@ from tests.campaign.layers import FAMILIES, randn
 from tests.experts import mixtures
 from tests.forms import control_cases
 from tests.forms.judge import assert_runs, expected_of
-from tests.generation import tiny
+from tests.generation import paged_cases, tiny
 from tests.lowering import kernel_cases
 from tests.lowering.sizes.test_large import SMALLEST
 from tests.program.witness.test_witnesses import ROWS
@@ -47,6 +47,12 @@ _MIXTURES += [("gpt_oss", 1, "bf16"), ("gpt_oss", 4, "bf16"), ("deepseek_v3", 4,
 """With a lane for each choice, with unused experts skipped, and with all of them computed."""
 _AMONG_MOVES = ("convolution", "convolution_1d", "pool")
 """The moves around these take longer to compile than they do, so two of three cases are without them."""
+_ONE_LAYER = dict(num_hidden_layers=1)
+_BATCHES = {
+    "batch": ("llama", _ONE_LAYER | dict(head_dim=64), "bf16"),
+    "window": ("mistral", _ONE_LAYER, "bf16"),
+    "experts": ("qwen3_moe", _ONE_LAYER, "bf16"),
+}
 
 
 @dataclass(frozen=True)
@@ -147,11 +153,31 @@ def _computes(call):
 
 
 def _llama(device, confirmed):
-    module, ids = tiny.model("llama", num_hidden_layers=1, head_dim=64, initializer_range=0.05), torch.arange(2, 66)
+    """Through the two signatures. The prompt's second block starts inside a page."""
+    module, ids = tiny.model("llama", num_hidden_layers=1, head_dim=64, initializer_range=0.05), torch.arange(2, 74)
     model = tico.convert_for_generation(module, tiny.tokenizer(), len(ids))
     with _on(device) as checks, tico.load(model, "simulator", fallback=False) as session:
-        logits = [prefill(session, ids[:62].tolist()), *(decode(session, int(ids[n]), n) for n in (62, 63))]
-    return checks, _failure(logits, list(module(ids[None]).logits[0, 61:]), _DECODING_BOUND)
+        logits = [prefill(session, ids[:70].tolist()), *(decode(session, int(ids[n]), n) for n in (70, 71))]
+    return checks, _failure(logits, list(module(ids[None]).logits[0, 69:]), _DECODING_BOUND)
+
+
+def _batch(kind, sizes, precision, device, confirmed, **options):
+    """Four sequences on both sides of a page, a window and a chunk."""
+    module = tiny.model(kind, initializer_range=0.05, **sizes)
+    model = open_model(tico.convert_for_generation(module, tiny.tokenizer(), 64))
+    with _on(device) as checks:
+        actual, expected = tiny.forced_logits(
+            module, model, (2, 31, 33, 140), "simulator", precision=precision, **options
+        )
+    return checks, _failure([actual], [expected], max(_DECODING_BOUND, BOUNDS[precision]))
+
+
+def _paged(number, device, confirmed):
+    """Attention over pages alone, with random sizes."""
+    module, calls = paged_cases.random_case(random.Random(f"paged/{number}/{device.arch}"))
+    with _on(device) as checks:
+        actual, expected = paged_cases.results(module, calls, "simulator")
+    return checks, _failure(actual, expected, _DECODING_BOUND)
 
 
 def _mesh(parallel, precision, device, confirmed):
@@ -199,6 +225,8 @@ def all_cases(arch, scale=1):
     cases += [Case(f"form/{name}", partial(_form, case)) for name, case in FORMS.items()]
     cases.append(Case("generation/llama", _llama))
     cases += [Case(f"experts/{'/'.join(map(str, case))}", partial(_experts, *case)) for case in _MIXTURES]
+    cases += [Case(f"generation/{name}", partial(_batch, *case)) for name, case in _BATCHES.items()]
+    cases += [Case(f"paged/{number}", partial(_paged, number)) for number in range(round(12 * scale))]
     if arch == "wormhole":  # ttsim cannot connect two Blackholes
         cases.append(Case("mesh/experts", partial(_experts, "qwen3_moe", 4, "bf16", mesh=(1, 2), parallel="tensor"), 2))
         meshes = ("data", "bf16"), ("tensor", "bf16"), ("tensor", "fp32")

@@ -12,7 +12,10 @@ from tests.support import ROOT
 def test_a_stored_language_model_gives_its_tokens(path):
     expected = json.loads(path.with_suffix(".json").read_text())
     with tico.load(path, "cpu") as session:
-        assert session.entries == ("prefill", "decode")
+        assert session.entries[:2] == ("prefill", "decode")
         generation = tico.generate(session, expected["prompt"], max_new_tokens=len(expected["tokens"]))
         list(generation)
     assert (generation.prompt_tokens, generation.tokens) == (expected["prompt_tokens"], expected["tokens"])
+    with tico.Engine(path, "cpu") as engine:
+        answers = engine.generate([expected["prompt"]] * 3, max_new_tokens=len(expected["tokens"]))
+    assert [answer.tokens for answer in answers] == [expected["tokens"]] * 3

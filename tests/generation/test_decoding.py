@@ -37,7 +37,11 @@ def test_decoding_updates_the_cache_in_place(kind):
     with tico.load(converted, "emulator", fallback=False) as session:
         assert_steps_match(module, session, DECODING)
         calls = calls_of(session)
-        assert (calls["paged_update_cache"], calls["scaled_dot_product_attention_decode"], calls["copy"]) == (4, 2, 0)
+        assert (calls["paged_update_cache"], calls["paged_scaled_dot_product_attention_decode"], calls["copy"]) == (
+            4,
+            2,
+            0,
+        )
         assert session.report()["transfers"] == 3
         with pytest.raises(tico.InputError, match="96"):
             decode(session, 0, tiny.CACHE_SIZE)
@@ -47,7 +51,7 @@ def test_decoding_updates_the_cache_in_place(kind):
     ("options", "tolerance", "in_place"),
     [
         ({"precision": "fp32"}, 1e-4, 0),
-        ({"precision": {"": "bf16", "model.model.layers.0": "fp32"}}, DECODING, 2),
+        ({"precision": {"": "bf16", "model.model.layers.0": "fp32"}}, DECODING, 4),
         ({"trace": True}, DECODING, 4),
     ],
 )

@@ -9,8 +9,8 @@ import transformers
 
 import tico
 from tests.generation import tiny
+from tico.generation.sampling import Sampler
 from tico.generation.text import Detokenizer
-from tico.generation.tokens import Sampler, decode, prefill
 from tico.ir import DType
 from tico.ir.data import literal
 from tico.jobs.generation import check_generation
@@ -73,6 +73,8 @@ def test_a_template_is_bounded(template, message, monkeypatch):
         *({"cache_size": size} for size in ("96", None, -1, True, 96.0, 10**12)),
         *({"stop_tokens": tokens} for tokens in (None, 1, ["1"])),
         *({"chat_template": template} for template in (7, "\ud800", "{% if %}")),
+        *({"longest": size} for size in (0, "9")),
+        *({"switch": switch} for switch in (9, {}, {"length": 9, "grows": True, "refills": True})),
         *({"special_tokens": tokens} for tokens in (None, [], {"eos_token": 1})),
     ],
     ids=ascii,
@@ -84,14 +86,15 @@ def test_malformed_settings_are_the_files_fault(changes):
 
 def test_missing_and_malformed_parts_are_the_files_fault():
     whole = open_model(tiny.exported("llama")[1])
-    prefill, decode = whole.entries.values()
+    prefill, decode, step = whole.entries.values()
     for parts in (
         {"settings": {"generation": []}},
         {"settings": {"generation": {}}},
         {"assets": {}},
         {"assets": {"tokenizer.json": literal(list(b"{}"), DType.UINT8)}},
         {"entries": {"prefill": prefill}},
-        {"entries": {"prefill": decode, "decode": prefill}},
+        {"entries": {"prefill": decode, "decode": prefill, "step": step}},
+        {"entries": {"prefill": prefill, "decode": decode, "step": decode}},
     ):
         with (
             tico.load(tico.CircleModel(replace(whole, **parts)), "cpu") as session,
@@ -148,7 +151,12 @@ def test_a_character_of_several_tokens_comes_whole():
     [
         ("x" * 97, {"chat": False}, "97 tokens, and the file's cache holds 96"),
         ("", {"chat": False}, "empty"),
-        ([1, 2], {}, "A prompt is a string"),
+        ([1.0, 2], {}, "A prompt is a string"),
+        ([5, 258], {}, "the token 258, and the model has 0 to 257"),
+        ([5], {"tools": []}, "for the chat template"),
+        ("x", {"stop": [""]}, "stop takes"),
+        ("x", {"logprobs": True}, "logprobs"),
+        ("x", {"presence_penalty": 3}, "presence_penalty"),
         ("x", {"top_k": 5}, "only apply to sampling"),
         ("x", {"temperature": -1}, "temperature"),
         ("x", {"max_new_tokens": 0}, "max_new_tokens"),
@@ -161,7 +169,7 @@ def test_bad_requests_are_refused(prompt, options, message):
 
 @pytest.mark.parametrize(
     ("kind", "message"),
-    [("gemma2", "caps its scores"), ("bloom", "position_ids"), ("lfm2", "conv layers"), ("mistral", "sliding_window")],
+    [("bloom", "position_ids"), ("lfm2", "conv layers")],
 )
 def test_other_kinds_of_model_are_refused(kind, message):
     with pytest.raises(tico.TicoError, match=message):
@@ -182,30 +190,6 @@ def test_the_check_after_an_export_notices_another_model(tmp_path):
     other = copy.deepcopy(module)
     other.model.layers[1].self_attn.k_proj.weight.data *= 1.1
     assert not any(output.passed for output in check_generation(other, path, tico.Tolerance()).outputs)
-
-
-def test_longrope_limits_the_cache_and_is_right_within_it():
-    rope = dict(rope_type="longrope", short_factor=[1.0] * 16, long_factor=[4.0] * 16, rope_theta=1e4)
-    module = tiny.model("phi3", rope_parameters=rope, original_max_position_embeddings=80, max_position_embeddings=320)
-    with pytest.raises(tico.InputError, match=r"LongRoPE.*Give 80 or less"):
-        tico.convert_for_generation(module, tiny.tokenizer(), 81)
-    module(torch.ones(1, 200, dtype=torch.int64))  # which leaves the long frequencies in the module
-    with pytest.warns(tico.TicoWarning, match="holds only 80 tokens"):
-        assert_right_to_the_end(module, tico.convert_for_generation(module, tiny.tokenizer()), 80)
-
-
-def test_dynamic_ntk_is_right_within_the_models_limit():
-    rope = dict(rope_type="dynamic", factor=4.0, rope_theta=1e4)
-    module = tiny.model("llama", rope_parameters=rope, max_position_embeddings=80, num_hidden_layers=1)
-    module(torch.ones(1, 200, dtype=torch.int64))
-    assert_right_to_the_end(module, tico.convert_for_generation(module, tiny.tokenizer()), 80)
-
-
-def assert_right_to_the_end(module, converted, size):
-    ids = torch.randint(2, 258, (size - 1,))
-    with tico.load(converted, "cpu") as session, torch.no_grad():
-        logits = [prefill(session, ids[:-1].tolist()), decode(session, int(ids[-1]), size - 2)]
-        torch.testing.assert_close(torch.stack(logits), module(ids[None]).logits[0, -2:], rtol=1e-4, atol=1e-4)
 
 
 def test_the_check_after_an_export_goes_to_the_end_of_the_cache(tmp_path):

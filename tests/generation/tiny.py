@@ -7,6 +7,8 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import tico
+from tico.generation.engine.opening import open_runner
+from tico.generation.engine.runner import Row
 
 CACHE_SIZE = 96
 TEMPLATE = (
@@ -22,11 +24,20 @@ CONFIGS = {
     "qwen3": _GROUPED,
     "gpt_neox": _LAYERS,
     "mistral": _GROUPED | dict(sliding_window=40),
-    "gemma2": _GROUPED,
+    "gemma2": _GROUPED | dict(sliding_window=24, attn_logit_softcapping=2.0, query_pre_attn_scalar=16),
+    "gemma3_text": _GROUPED | dict(sliding_window=24, layer_types=["sliding_attention", "full_attention"]),
+    "gpt_oss": _GROUPED | dict(sliding_window=24, num_local_experts=4, num_experts_per_tok=2),
+    "mixtral": _GROUPED | dict(num_local_experts=4, num_experts_per_tok=2),
+    "qwen3_moe": _GROUPED | dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32),
+    "llama4_text": _GROUPED
+    | dict(attention_chunk_size=24, floor_scale=16, attn_scale=0.5, no_rope_layers=[1, 0], num_local_experts=2)
+    | dict(intermediate_size_mlp=96, interleave_moe_layer_step=2),
     "phi3": _LAYERS | dict(num_hidden_layers=1),
     "bloom": dict(hidden_size=64, n_layer=1, n_head=2),
     "lfm2": _GROUPED | dict(layer_types=["conv", "full_attention"]),
 }
+EAGER = {"gemma2": {"attn_implementation": "eager"}}
+"""Fused attention has no cap."""
 
 
 def tokenizer(template=None):
@@ -41,7 +52,7 @@ def tokenizer(template=None):
 def model(kind, **changes):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, **_COMMON | CONFIGS[kind] | changes)
-    return transformers.AutoModelForCausalLM.from_config(config).eval()
+    return transformers.AutoModelForCausalLM.from_config(config, **EAGER.get(kind, {})).eval()
 
 
 @cache
@@ -56,3 +67,23 @@ def greedy(module, tokens, count):
     ids = torch.tensor([tokens])
     made = module.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False)
     return made[0, len(tokens) :].tolist()
+
+
+def forced_logits(module, model, lengths, device, steps=2, **options):
+    """The logits after prompts of these lengths and after each of a few more tokens, decoded as one batch.
+
+    Returns those of the runner on `device`, and those of the module.
+    """
+    generator, count = torch.Generator().manual_seed(0), len(lengths)
+    texts = [torch.randint(2, 258, (length + steps,), generator=generator).tolist() for length in lengths]
+    room = 128 * -(-max(map(len, texts)) // 128)
+    runner = open_runner(model, device, count, count * room, room, fallback=False, **options)
+    tables = (1 + torch.randperm(runner.pages, generator=generator)).view(count, -1).tolist()
+    with runner.loaded:
+        logits = [torch.stack([runner.prefill_all(Row(text[:-steps], 0, pages)) for text, pages in zip(texts, tables)])]
+        for back in range(steps, 0, -1):
+            rows = [Row([text[-back]], len(text) - back, pages) for text, pages in zip(texts, tables)]
+            logits.append(runner.decode(rows))
+    with torch.no_grad():
+        expected = [module(torch.tensor([text])).logits[0, -steps - 1 :] for text in texts]
+    return torch.stack(logits, 1), torch.stack(expected)

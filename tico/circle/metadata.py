@@ -51,6 +51,8 @@ _GENERATION = {
     "stop_tokens": [int],
     "chat_template": _is_optional_text,
     "special_tokens": Each(str),
+    "longest?": lambda item: item is None or _is_index(item),
+    "switch?": lambda item: item is None or type(item) is dict,
 }
 _TASK = {
     "name": str,
@@ -73,11 +75,12 @@ NOTES_FORM = {
     "sources": [(str, int, str, str, str)],
     "float32?": [_is_index],
     "state": _STORED,
+    "zeros?": Each((_is_dtype, [_is_index])),
     "assets": _STORED,
     "settings": {"precision?": {"formats": Each(str)}, "task?": _TASK, "generation?": _GENERATION},
 }
 
-_SINCE_VERSION = {"subgraphs": 2, "defaults": 2, "float32": 2, "fast": 2, "task": 2}
+_SINCE_VERSION = {"subgraphs": 2, "defaults": 2, "float32": 2, "fast": 2, "zeros": 2, "task": 2}
 """The keys that change what a call gives. An earlier release would pass them over."""
 
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))

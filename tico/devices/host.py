@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from tico.devices.backend import Backend, Options, Runner
 from tico.ir import Data, Graph, Model, Value, graph_text
+from tico.ir.data import ZeroData
 
 
 class HostState:
@@ -19,7 +21,8 @@ class HostState:
         self._tensors: dict[str, Tensor] = {}
         """Those that have left their saved value, each in memory of its own."""
         self._before = self._tensors
-        self._overwritten: list[tuple[Tensor, Tensor]] = []
+        self._overwritten: list[Callable[[], object]] = []
+        """What puts each overwritten part back."""
         self._undoing = False
         self.known_finite: dict[str, Tensor] = {}
         """For a state, the tensor in which a kernel found only finite numbers."""
@@ -31,13 +34,21 @@ class HostState:
     def has_changed(self, name: str) -> bool:
         return name in self._tensors
 
+    def is_blank(self, name: str) -> bool:
+        return not self.has_changed(name) and isinstance(self._saved[name], ZeroData)
+
     def replace(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         self._tensors = self._tensors | dict(tensors)
 
     def overwrite(self, block: Tensor, numbers: Tensor) -> None:
         """`block` is a view of a state that has changed."""
-        self._overwritten.append((block, block.clone()))
+        self._overwritten.append(partial(block.copy_, block.clone()))
         block.copy_(numbers)
+
+    def overwrite_rows(self, block: Tensor, rows: Tensor, numbers: Tensor) -> None:
+        """As `overwrite`, for some places on the second axis."""
+        self._overwritten.append(partial(block.index_copy_, 1, rows, block.index_select(1, rows)))
+        block.index_copy_(1, rows, numbers)
 
     def begin(self) -> None:
         if self._undoing:  # a second interrupt stopped it
@@ -48,8 +59,8 @@ class HostState:
     def undo(self) -> None:
         self._undoing = True
         self.known_finite = {}
-        for block, numbers in reversed(self._overwritten):
-            block.copy_(numbers)
+        for put_back in reversed(self._overwritten):
+            put_back()
         self._tensors = self._before
         self._undoing = False
 

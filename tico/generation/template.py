@@ -43,14 +43,15 @@ def _ask(request: dict[str, Any]) -> dict[str, str]:
     return json.loads(done.stdout)
 
 
-def rendered(settings: Settings, messages: Any) -> str:
+def rendered(settings: Settings, messages: Any, more: Mapping[str, Any]) -> str:
+    """`more` has other variables of the template."""
     if settings.chat_template is None:
         raise InputError("The model has no chat template. Give the prompt as plain text.")
     try:
-        text = json.dumps(messages, default=_plain)
+        text = json.dumps({**more, "messages": messages}, default=_plain)
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"The messages are no plain data ({error}). Use strings, numbers, lists and dicts.") from error
-    variables = {"messages": json.loads(text), "add_generation_prompt": True, "tools": None, "documents": None}
+    variables = {"add_generation_prompt": True, "tools": None, "documents": None} | json.loads(text)
     limits = {"seconds": _CPU_SECONDS, "memory": _MEMORY_BYTES + 64 * len(text), "length": _CHARACTERS + 4 * len(text)}
     template = {"source": settings.chat_template, "variables": settings.special_tokens | variables}
     answer = _ask({"folders": _folders(), **template, **limits})

@@ -112,6 +112,22 @@ class TensorData(Data):
         return storage_key(self._tensor)
 
 
+class ZeroData(Data):
+    """The first value of a state that starts as zeros. It takes no memory, and no bytes in a file."""
+
+    def tensor(self) -> torch.Tensor:
+        import torch
+
+        return torch.zeros((), dtype=self.dtype.to_torch(), device="cpu").expand(self.shape)
+
+    def chunks(self) -> Iterator[memoryview]:
+        for start in range(0, self.nbytes, CHUNK_BYTES):
+            yield memoryview(bytes(min(CHUNK_BYTES, self.nbytes - start)))
+
+    def _identity(self) -> Hashable:
+        return ZeroData, self.nbytes
+
+
 def storage_key(tensor: torch.Tensor) -> tuple[Hashable, ...]:
     """Equal for tensors that are the same bytes in the same memory, as tied weights are."""
     order = None if tensor.is_contiguous() else (tuple(tensor.shape), tensor.stride())

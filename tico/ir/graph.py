@@ -265,6 +265,14 @@ class Graph:
     def all_nodes(self) -> Iterator[Node]:
         return (node for graph in self.graphs() for node in graph.nodes)
 
+    def state_replaced_by(self, node: Node) -> str | None:
+        """The state whose new value `node` makes from its first operand, if nothing else reads that old value."""
+        old = node.inputs[0]
+        if old.node is not None or old.uses != {node: 1}:
+            return None
+        pairs = zip(self.state_before.items(), self.end.inputs[self._output_count :])
+        return next((name for (name, before), after in pairs if before is old and after is node.output), None)
+
     def constants(self) -> Iterator[Value]:
         """Those of nested Graphs too."""
         read = dict.fromkeys(x for graph in self.graphs() for node in (*graph.nodes, graph.end) for x in node.inputs)

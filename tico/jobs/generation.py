@@ -1,6 +1,7 @@
 """`tt-export MODEL --task generate`: loading a language model, and holding its file to PyTorch."""
 
 import inspect
+import math
 import os
 import sys
 from collections.abc import Collection
@@ -14,8 +15,9 @@ from tico.comparison.compare import TOLERANCES, Tolerance, compare, given_bounds
 from tico.comparison.trial import tolerance_name
 from tico.devices.registry import DEVICES
 from tico.errors import InputError
+from tico.generation.capture.limits import switches
+from tico.generation.engine.runner import Row, runner_for
 from tico.generation.export import convert_for_generation
-from tico.generation.limits import switches
 from tico.generation.probing import InFloat32, ordinary_tokens
 from tico.generation.settings import settings_of
 from tico.generation.text import tokenizer_of
@@ -57,12 +59,23 @@ def _load_tokenizer(name: str) -> Any:
     return tokenizer
 
 
-def _lengths(module: Any, cache_size: int, is_thorough: bool) -> list[int]:
-    """A short text, and on cpu a long one too, which crosses each window or switch that the cache allows."""
-    short = min(_PROMPT_TOKENS + _DECODED_TOKENS, cache_size)
+def _long_text(module: Any, cache_size: int) -> int:
+    """It crosses each window or switch that the file's cache allows."""
     beyond = [length + _PROMPT_TOKENS for length in switches(module.config.get_text_config()) if length < cache_size]
-    long = min(max([_LONG_TOKENS, *beyond]), cache_size)
-    return [short, long] if is_thorough and long > short else [short]
+    return min(max([_LONG_TOKENS, *beyond]), cache_size)
+
+
+def _through_signatures(loaded: LoadedModel, ids: list[int], prompt: int) -> list[torch.Tensor]:
+    session = Session(loaded)
+    return [prefill(session, ids[:prompt]), *(decode(session, ids[place], place) for place in range(prompt, len(ids)))]
+
+
+def _through_pages(loaded: LoadedModel, ids: list[int], prompt: int) -> list[torch.Tensor]:
+    """As an Engine runs it, with the pages out of order. One forward pass has one length for its rotary frequencies."""
+    runner = runner_for(loaded, len(ids), 1)
+    pages = range(math.ceil(len(ids) / runner.page_size), 0, -1)
+    first = runner.prefill_all(Row(ids[:prompt], 0, pages, len(ids)))
+    return [first, *(runner.decode([Row([ids[at]], at, pages, len(ids))])[0] for at in range(prompt, len(ids)))]
 
 
 def _last_logits(module: Any, ids: torch.Tensor, rows: int) -> tuple[torch.Tensor, float]:
@@ -93,22 +106,24 @@ def check_generation(
     model = open_model(path, fold=not DEVICES[device].is_reference)
     if layers and not DEVICES[device].runs_kernels:
         raise InputError("For a file for generation, --layers compares kernels: use --device simulator or ttnn.")
-    counts = _lengths(module, settings_of(model).cache_size, DEVICES[device].is_reference)
-    outputs = []
+    settings, outputs = settings_of(model), []
+    short = min(_PROMPT_TOKENS + _DECODED_TOKENS, settings.room_of_signatures)
+    trials = [("", short, _through_signatures)]
+    if DEVICES[device].is_reference:
+        long = _long_text(module, settings.cache_size)
+        trials.append((f", at {long} tokens", long, _through_pages))
     with LoadedModel(model, device, **options) as loaded, checking_calls(loaded, layers) as checks:
-        session, precisions = Session(loaded), loaded.precisions
+        precisions = loaded.precisions
         tolerance = Tolerance(**given_bounds(TOLERANCES[tolerance_name(model, precisions)]) | given_bounds(tolerance))
-        for count in counts:
+        for suffix, count, run in trials:
             ids, prompt = ordinary_tokens(tokenizer_of(model), count), max(1, count - _DECODED_TOKENS)
             doing("Running PyTorch")
             expected, noise = _last_logits(module, ids, count - prompt + 1)
             doing(f"Running the file on {device}")
-            first = prefill(session, ids[:prompt].tolist())
-            later = torch.stack([decode(session, int(ids[place]), place) for place in range(prompt, count)])
-            pairs = {"prefill": (first, expected[0]), "decode": (later, expected[1:])}
-            suffix = f", at {count} tokens" * (count != counts[0])
+            first, *later = run(loaded, ids.tolist(), prompt)
+            pairs = {"prefill": (first, expected[0]), "decode": (torch.stack(later), expected[1:])}
             outputs += [compare(name + suffix, *pair, tolerance, noise) for name, pair in pairs.items()]
-    report = Report(session.device, outputs, "", " and ".join(precisions), tolerance)
+    report = Report(loaded.device, outputs, "", " and ".join(precisions), tolerance)
     add_kernels(report, checks)
     return report
 

@@ -13,6 +13,7 @@ from tico.devices.ttnn.chips.chip import ttnn_directory
 from tico.devices.ttnn.chips.mock import open_mock
 from tico.devices.ttnn.chips.sfpi import find_sfpi, wanted_version
 from tico.errors import DeviceError, InputError
+from tico.generation.engine.opening import with_batched_decoding
 from tico.ir import Entry, Model
 from tico.ir.dims import as_linear, substitute
 from tico.jobs.bench import bench
@@ -105,7 +106,7 @@ class CheckFailed(DeviceError):
 
 def check_file(path: str, look: Callable[[LoadedModel], None] = lambda session: None, **options: Any) -> dict[str, Any]:
     """The session's report after one run on the mock. `look` sees the session before it is closed."""
-    model = open_model(path)
+    model = with_batched_decoding(open_model(path))
     ttnn_directory("mock")  # a missing ttnn is no verdict on the model
     try:
         with LoadedModel(model, device="mock", **options) as loaded:
@@ -144,7 +145,7 @@ def compiler_line(compiled: bool) -> str:
 
 def program_text(path: str, **options: Any) -> str:
     """The ttnn calls. It needs no ttnn."""
-    model = open_model(path)
+    model = with_batched_decoding(open_model(path))
     chosen = checked_options(model, **options)
     texts = {name: _entry_program(model, entry, chosen) for name, entry in model.entries.items()}
     return "\n".join(f"# Signature {name}\n{text}" if len(texts) > 1 else text for name, text in texts.items())

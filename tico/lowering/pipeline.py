@@ -10,6 +10,7 @@ from tico.ir import Data, Graph, Source
 from tico.lowering import rules  # noqa: F401 (importing them fills the table)
 from tico.lowering.fusion import fuse
 from tico.lowering.fusion.control import flatten_control
+from tico.lowering.fusion.paging import assumed_multiples, pad_pages
 from tico.lowering.place import place
 from tico.lowering.plan.guard import guard_of
 from tico.lowering.plan.hidden_rows import hidden_rows_of
@@ -43,14 +44,16 @@ def lower(
     flatten_control(graph)
     overrides = Overrides(graph, settings.formats) if settings.overrides else None
     hidden_rows = hidden_rows_of(graph)
-    fuse(graph, settings.precision)
+    state = pad_pages(graph, state or {})
+    fuse(graph, settings.precision, settings.assumes_alignment)
     formats = Formats(graph, settings.precision, settings.target, overrides, settings.float32_state)
     arguments = formats, settings.target, refusals or Refusals()
     driver = Driver(*arguments) if boundary is None else NestedDriver(boundary, *arguments)
     driver.tt.lower_nested = partial(_lower_nested, settings, refusals)
-    program = driver.run(graph, state or {})
+    program = driver.run(graph, state)
     program.guard = guard_of(graph, program)
     program.guard.hidden_rows = hidden_rows
+    program.guard.multiples = assumed_multiples(graph)
     move_transfers_to_the_ends(program)
     drop_unused(program)
     if settings.optimize:

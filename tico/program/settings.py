@@ -21,6 +21,8 @@ class Settings:
     """The states that are float32 at any precision, where Programs share them. None leaves it to the one Graph."""
     optimize: bool = True
     """False gives the plain plan, without placement."""
+    assumes_alignment: bool = True
+    """Whether a prefill is taken to start where ttnn's kernels can. The Program's Guard then says where that is."""
 
     @property
     def chips(self) -> int:

@@ -319,6 +319,8 @@ class Guard:
     nodes: list[Node] = field(default_factory=list)
     limits: list[Limit] = field(default_factory=list)
     hidden_rows: HiddenRows | None = None
+    multiples: dict[int, int] = field(default_factory=dict)
+    """The Program is right only if the inputs at these places are multiples of these numbers."""
 
 
 @dataclass(eq=False)

@@ -53,7 +53,7 @@ class LoadedModel:
         try:
             for entry in reversed(model.entries.values()):  # the first last, so that `report` tells of it
                 if all(is_static(value.shape) for value in entry.graph.inputs):
-                    self._prepare(entry, _key_of_saved_shapes(entry), {})
+                    self.prepare(entry)
         except BaseException:
             self.close()
             raise
@@ -73,6 +73,13 @@ class LoadedModel:
         if name is not None and name not in tuple(entries):
             raise InputError(f"The model has no entry point {name!r}. It has: {', '.join(entries)}.")
         return self.model.main if name is None else entries[name]
+
+    def prepare(self, entry: Entry) -> Runner:
+        """For an entry with fixed sizes. It need not be the model's own, but then the caller keeps it alive."""
+        with self.lock:
+            self._require_open()
+            self.repeated, key = None, _key_of_saved_shapes(entry)
+            return (self._runners.get(key) or self._prepare(entry, key, {}))[0]
 
     def run(self, entry: Entry, inputs: Sequence[Tensor], observer: Observer | None = None) -> list[Tensor]:
         """From the inputs of the entry's Graph to its outputs."""

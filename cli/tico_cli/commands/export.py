@@ -19,7 +19,7 @@ from tico_cli.common import CHECK_FAILED, error_bound_options, fail, guarded, pa
     show_default=True,
     help="Any but `forward` makes a file that takes texts or images, for `tt-export predict`.",
 )
-@click.option("--cache-size", type=int, metavar="TOKENS", help="For --task generate: prompt and answer together.")
+@click.option("--cache-size", type=int, metavar="TOKENS", help="For --task generate: the cache after tico.load.")
 @click.option("--dynamic", multiple=True, metavar="NAME:DIMS", help="Let dimensions vary, as input_ids:0,1.")
 @click.option(
     "--verify/--no-verify", default=True, help="Compare the written file with PyTorch, on cpu and the emulator."

@@ -22,6 +22,10 @@ from tico_cli.common import (
 @click.option("--top-k", type=int, help="Sample among this many tokens.")
 @click.option("--top-p", type=float, default=1.0, help="Sample among the tokens that make up this probability.")
 @click.option("--seed", type=int, help="Make sampling repeatable.")
+@click.option("--stop", multiple=True, metavar="TEXT", help="End the answer before this text. May be repeated.")
+@click.option("--repetition-penalty", type=float, default=1.0, help="Above 1, avoid tokens that have come.")
+@click.option("--presence-penalty", type=float, default=0.0, help="Subtract this from a token that has come.")
+@click.option("--frequency-penalty", type=float, default=0.0, help="Subtract this for each time that it has come.")
 @click.option("--chat/--no-chat", default=None, help="Use the chat template.  [default: if the model has one]")
 @click.option("--device", type=click.Choice(COMPUTING_DEVICES), default="auto", show_default=True)
 @precision_option

@@ -93,7 +93,7 @@ def test_one_row_without_avx512(threads, monkeypatch, tmp_path):
     x[..., 5] = math.nan
     assert_like(module, session, x)
 
-    monkeypatch.setattr(weights, "_memory_bytes", lambda: 0)
+    monkeypatch.setattr(weights, "memory_bytes", lambda: 0)
     assert_like(module, tico.load(tmp_path / "m.circle", "cpu"), torch.randn(1, 1, 384))
 
 
@@ -232,7 +232,7 @@ def test_weights_are_packed_on_first_use_and_once(tmp_path, monkeypatch):
     runs = [assert_like(module, session, torch.randn(count, 512)) for count in (3, 1, 40)]
     assert [(ran[PACK], ran[LINEAR]) for ran in runs] == [(1, 1), (0, 1), (0, 1)]
 
-    monkeypatch.setattr(weights, "_memory_bytes", lambda: path.stat().st_size)
+    monkeypatch.setattr(weights, "memory_bytes", lambda: path.stat().st_size)
     ran = assert_like(module, tico.load(path, "cpu"), torch.randn(3, 512))
     assert (ran[PACK], ran[LINEAR]) == (0, 1)
 

@@ -1,5 +1,6 @@
 """A row is one ttnn call, which any device can run."""
 
+import math
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -9,7 +10,7 @@ from tico.devices.ttnn.execution.executor import Executor
 from tico.devices.ttnn.execution.store import Store
 from tico.program.builder import Calls
 from tico.program.calls import FUNCTIONS
-from tico.program.calls.decoding import on_one_core
+from tico.program.calls.decoding import one_core_each
 from tico.program.specs import BFLOAT16, DRAM, TILE, DataType, Layout, Memory, Spec
 
 
@@ -31,6 +32,8 @@ class T:
         return Spec(self.shape, self.dtype, self.layout, self.memory)
 
     def sample(self, generator):
+        if self.distinct and not self.dtype.is_float:  # as the pages in a table are
+            return torch.randperm(int(self.high) + 1, generator=generator)[: math.prod(self.shape)].view(self.shape)
         if not self.dtype.is_float:
             return torch.randint(int(self.low), int(self.high) + 1, self.shape, generator=generator)
         data = torch.rand(self.shape, generator=generator)
@@ -80,7 +83,7 @@ class Row:
         for place, (operand, data) in enumerate(zip(self.operands, self.samples())):
             if operand.memory is Memory.SHARDED:
                 plain = tt.weight(place, data.clone, replace(operand.spec, memory=DRAM))
-                tensors.append(tt.to_memory_config(plain, on_one_core(operand.shape[-1])))
+                tensors.append(tt.to_memory_config(plain, one_core_each(operand.shape)))
             else:
                 tensors.append(tt.weight(place, data.clone, operand.spec))
         args, kwargs = self.arguments(tensors)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.program.witness import attention, conv, decoding, elementwise, matmul, movement, norm, reduction
+from tests.program.witness import attention, conv, decoding, elementwise, matmul, movement, norm, paging, reduction
 from tests.program.witness.random_rows import random_rows
 from tests.program.witness.rows import T
 from tests.program.witness.rows import row as call_of
@@ -18,7 +18,9 @@ from tico.program.specs import BFLOAT4_B, BFLOAT8_B, BFLOAT16, FLOAT32, INT32, R
 from tico.program.steps import Call
 
 ROWS = [
-    row for family in (elementwise, movement, reduction, matmul, norm, attention, decoding, conv) for row in family.ROWS
+    row
+    for family in (elementwise, movement, reduction, matmul, norm, attention, decoding, paging, conv)
+    for row in family.ROWS
 ]
 # One rounding of the result, and the order of a sum.
 TOLERANCES = {FLOAT32: 1e-5, BFLOAT16: 2**-8, BFLOAT8_B: 2**-6}

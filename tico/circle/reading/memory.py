@@ -29,11 +29,18 @@ def _resized_rows(node: Node) -> Iterator[Shape]:
     yield from ((batch, height, columns, channels), (batch, rows, width, channels))
 
 
+def _gathered_pages(node: Node) -> Iterator[Shape]:
+    """Attention may copy all the pages in its table."""
+    _, keys, values, _, pages, *_ = node.inputs
+    return ((*pages.shape, *cache.shape[1:]) for cache in (keys, values))
+
+
 WINDOWS = (ops.CONV_2D, ops.DEPTHWISE_CONV_2D, ops.CONV_3D, ops.MAX_POOL_2D, ops.AVERAGE_POOL_2D)
 _SCRATCH: dict[Op, Callable[[Node], Iterator[Shape]]] = {
     **dict.fromkeys(WINDOWS, _padded_image),
     ops.TRANSPOSE_CONV: _uncut_image,
     ops.BATCH_MATMUL: _broadcast_stacks,
+    ops.PAGED_ATTENTION: _gathered_pages,
     **dict.fromkeys((ops.RESIZE_BILINEAR, ops.RESIZE_NEAREST_NEIGHBOR), _resized_rows),
 }
 """The shapes of a kernel's temporaries, where those can be far larger than its operands and its result."""

@@ -14,7 +14,7 @@ from tico.circle.reading.operands import check_operands
 from tico.circle.reading.operators import OperatorReader, builtins_of, stored_data, subgraph_notes
 from tico.errors import FileFormatError, TicoError
 from tico.ir import Data, DType, Model, Source
-from tico.ir.data import SMALL_BYTES
+from tico.ir.data import SMALL_BYTES, ZeroData
 from tico.ir.decompositions import Decomposer
 from tico.ir.model import DEFAULT_ENTRY
 from tico.ir.ops.declare import expect
@@ -80,6 +80,10 @@ def model_of(contents: Contents, name: str, *, fold: bool = True) -> Model:
     model.state, model.assets = (_stored(contents, notes.get(topic, {})) for topic in ("state", "assets"))
     nested = range(len(notes.get("entries", ())), len(contents.root["subgraphs"]))
     subgraphs = Subgraphs(lambda index: OperatorReader(contents, index, name, builtins, decomposer), nested, sources)
+    for key, (dtype, shape) in notes.get("zeros", {}).items():
+        within("rank", len(shape))
+        expect(key not in model.state, f"the state {key} has two first values")
+        model.state[key] = ZeroData(tuple(shape), DType(dtype))
     for index in sorted({0, *signatures}):
         key = signatures[index]["signature_key"] if index in signatures else DEFAULT_ENTRY
         expect(key not in model.entries, f"it has two signatures named {key!r}")

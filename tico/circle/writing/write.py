@@ -9,6 +9,7 @@ from tico.circle.writing.container import CIRCLE, TFLITE, Buffers, write_contain
 from tico.circle.writing.halves import half_edges, widened
 from tico.circle.writing.subgraph import Subgraph
 from tico.ir import Data, Entry, Model, Source
+from tico.ir.data import ZeroData
 from tico.ir.decompositions import Decomposer
 from tico.support.gc_tuning import few_collections
 from tico_schema import circle as schema
@@ -74,13 +75,15 @@ def write_model(model: Model, file: BinaryIO, *, tflite: bool = False) -> None:
     def stored(named: dict[str, Data]) -> dict[str, Any]:
         return {name: [buffers.add(data), data.dtype.value, data.shape] for name, data in named.items()}
 
+    zeros = {name: [data.dtype.value, data.shape] for name, data in model.state.items() if isinstance(data, ZeroData)}
     notes = {
         "entries": entries,
         **({"subgraphs": called} if called else {}),
         "sources": [[s.file, s.line, s.text, s.module, s.op] for s in sources],
-        "state": stored(model.state),
+        "state": stored({name: data for name, data in model.state.items() if name not in zeros}),
         "assets": stored(model.assets),
         "settings": model.settings,
+        **({"zeros": zeros} if zeros else {}),
     }
     if exact := [place for source, place in sources.items() if source.needs_float32]:
         notes["float32"] = exact

@@ -22,6 +22,11 @@ def _fetcher(places: Sequence[int]) -> Callable[[list[Any]], Any]:
     return itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
 
 
+def _as_it_lies(state: Tensor) -> Tensor:
+    """A state may have any strides, and a paged cache has chosen its own."""
+    return state
+
+
 class Schedule:
     """Kernels return views, even of inputs and weights, so a result is copied unless it is among `owned`.
 
@@ -45,7 +50,7 @@ class Schedule:
         ]
         self._outputs = finished[: len(graph.outputs)]
         self._changed = [
-            (name, place, finish)
+            (name, place, finish if finish is dense_copy else _as_it_lies)
             for (name, before), (place, finish) in zip(graph.state_before.items(), finished[len(graph.outputs) :])
             if place != slot[before]
         ]

@@ -18,7 +18,7 @@ from tico.ir.data import BytesData
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
-def _memory_bytes() -> int:
+def memory_bytes() -> int:
     """The process's memory limit. Going by free memory instead would make results differ from run to run."""
     limits = []
     with suppress(AttributeError, ValueError, OSError):
@@ -66,7 +66,7 @@ class PackedWeights:
     def fit_in_memory(self) -> bool:
         """Whether copies would leave room. If not, weights are read where they are mapped, and can be paged out."""
         constants = (value.data for entry in self._model.entries.values() for value in entry.graph.constants())
-        return 3 * sum({data.key: data.nbytes for data in constants if data}.values()) <= _memory_bytes()
+        return 3 * sum({data.key: data.nbytes for data in constants if data}.values()) <= memory_bytes()
 
     def packed(self, data: Data, layout: Hashable, pack: Callable[[Tensor], Tensor]) -> Packed:
         """The copy that `pack` makes of `data`, cached under `layout`."""

@@ -71,7 +71,13 @@ class ProgramBackend(Backend):
         raise NotImplementedError
 
     def prepare(self, graph: Graph) -> ProgramRunner:
-        plans = _Plans(graph, self.options, self.model.state, self._announce)
+        runner = self._runner(graph, self.options)
+        backend, unaligned = weakref.proxy(self), replace(self.options, assumes_alignment=False)
+        runner.prepare_unaligned = lambda: backend._runner(graph, unaligned)
+        return runner
+
+    def _runner(self, graph: Graph, options: Options) -> ProgramRunner:
+        plans = _Plans(graph, options, self.model.state, self._announce)
         lowered = plans.lowered()
         with self.device.claimed():
             if self.options.chips > 1:

@@ -6,6 +6,6 @@ from tico.export.converters.complex_numbers import fourier, short_time
 from tico.export.converters.complex_numbers import linear as complex_linear
 from tico.export.converters.elementwise import arithmetic, bitwise, functions
 from tico.export.converters.indexing import gather, scatter, strides
-from tico.export.converters.network import experts, linear, norms, recurrent
+from tico.export.converters.network import experts, linear, norms, paged, recurrent
 from tico.export.converters.reduction import reduce, scans, sorting
 from tico.export.converters.spatial import convolution, grid_sample, padding, patches, pooling, resize

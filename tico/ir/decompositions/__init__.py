@@ -4,7 +4,8 @@ A decomposition has the operator's own signature, and returns None where the bui
 its operands. A file that holds an older decomposition still runs: the reader then leaves the builtins as they are.
 """
 
-from tico.ir.decompositions import elementwise, experts, indexing, network, portable, recurrent, spatial  # noqa: F401 (register)
+# ruff: noqa: F401 (they register)
+from tico.ir.decompositions import elementwise, experts, indexing, network, paged, portable, recurrent, spatial
 from tico.ir.decompositions.registry import Decomposer, decompose, decomposition_of
 
 __all__ = ["Decomposer", "decompose", "decomposition_of"]

@@ -16,6 +16,7 @@ from tico.lowering.fusion.experts import fuse_experts, spread_experts
 from tico.lowering.fusion.head_padding import cancel_unpad, pad_heads, pad_in_weights, unpad_in_weights
 from tico.lowering.fusion.heads import find_heads, merge_heads
 from tico.lowering.fusion.large_masks import shrink_mask
+from tico.lowering.fusion.paging import fuse_pages
 from tico.lowering.fusion.qkv import fuse_qkv
 from tico.lowering.fusion.query_scale import scale_query_weights
 from tico.lowering.fusion.residual import fuse_residual
@@ -67,9 +68,10 @@ def _except_for(rule: Rewrite, kept: Collection[Value]) -> Rewrite:
     return replace(rule, apply=lambda g, node: None if node.output in kept else rule.apply(g, node))
 
 
-def fuse(graph: Graph, precision: str) -> None:
+def fuse(graph: Graph, precision: str, assumes_alignment: bool = True) -> None:
     """Change `graph`, which has concrete shapes, in place."""
     decoding = [] if precision == "fp32" else [fuse_decoding(graph)]
+    paging = [] if precision == "fp32" else fuse_pages(graph, assumes_alignment)
     # Fused attention gives zeros for NaN. A product spreads NaN, and rounds coordinates.
     tested = tested_values(graph)
     kept = {fuse_attention: tested, windows_to_linear: tested | Digits(graph).needed}
@@ -81,6 +83,7 @@ def fuse(graph: Graph, precision: str) -> None:
         [project_batch_first, merge_batch_first, transpose_before_constants],
         [find_heads, *([] if precision == "fp32" else _FOR_ATTENTION_KERNEL)],
         [fuse_qkv, *decoding, merge_heads, apply_before_transpose, merge_transposes, fuse_activation, fuse_residual],
+        *([[*paging, merge_transposes]] if paging else []),
         [squeeze_transpose],
     ]
     for stage in stages:

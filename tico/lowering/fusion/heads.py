@@ -8,6 +8,8 @@ from tico.lowering.fusion.rotary import ROTARY
 from tico.lowering.fusion.rotary_pairs import ROTARY_PAIRS
 from tico.lowering.fusion.views import REARRANGEMENTS, heads_side_by_side, view_of
 
+HEADS_FIRST = (0, 2, 1, 3)
+_READERS = (ops.ATTENTION, ops.PAGED_ATTENTION, ops.PAGED_WRITE)
 # What models do to heads between the projection and the attention.
 _ON_THE_WAY = (ROTARY, ROTARY_PAIRS, ops.RMS_NORM, ops.LAYER_NORM, ops.CONCATENATION, ops.DYNAMIC_UPDATE_SLICE, ops.PAD)
 
@@ -44,7 +46,7 @@ def find_heads(g: Builder, node: Node) -> Value | None:
 
 
 def _feeds_attention(x: Value, steps: int) -> bool:
-    if any(reader.op is ops.ATTENTION and x in reader.inputs[:3] for reader in x.uses):
+    if any(reader.op in _READERS and x in reader.inputs[:3] for reader in x.uses):
         return True
     return steps > 0 and any(r.op in _ON_THE_WAY and _feeds_attention(r.output, steps - 1) for r in x.uses)
 
@@ -57,9 +59,11 @@ def merge_heads(g: Builder, node: Node) -> Value | None:
     After:  y = merge_heads(attention(q, k, v))
     """
     view = view_of(node.output)
-    if not view.base.made_by(ops.ATTENTION):
+    if not view.base.made_by(ops.ATTENTION, ops.PAGED_ATTENTION):
         return None
     shape = view.base.static_shape
+    if (paged := view.base.made_by(ops.PAGED_ATTENTION)) and shape[2:3] == paged.inputs[3].shape:
+        return None  # decoding gives the tokens first
     # With one query no element moves, but each head's row still has a tile of its own.
     is_whole_row = node.op is ops.TRANSPOSE or node.output.shape[-1:] == (shape[1] * shape[3],)
     if shape[1] > 1 and is_whole_row and view.walks(heads_side_by_side(shape, shape[3])):

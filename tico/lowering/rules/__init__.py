@@ -22,7 +22,18 @@ A rule has the operator's own operands and attributes, after a `Lowerer`, and re
 - Rules release nothing and choose no destinations: the memory planner does.
 """
 
-from tico.lowering.rules import attention, collective, control, decoding, experts, matmul, norm, recurrent, reduction
+from tico.lowering.rules import (
+    attention,
+    collective,
+    control,
+    decoding,
+    experts,
+    matmul,
+    norm,
+    paging,
+    recurrent,
+    reduction,
+)
 from tico.lowering.rules.moves import indexing, long_rows, movement
 from tico.lowering.rules.pointwise import angles, elementwise, powers
 from tico.lowering.rules.spatial import conv, pool, resize
@@ -41,6 +52,7 @@ __all__ = [
     "matmul",
     "movement",
     "norm",
+    "paging",
     "pool",
     "powers",
     "recurrent",

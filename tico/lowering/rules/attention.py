@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from tico.ir import Builder, DType, Value, ops
-from tico.lowering.fusion.heads import HEADS, MERGE_HEADS
+from tico.lowering.fusion.heads import HEADS, HEADS_FIRST, MERGE_HEADS
 from tico.lowering.fusion.large_masks import finite_mask
 from tico.lowering.fusion.qkv import SPLIT_HEADS
 from tico.lowering.fusion.rotary import ROTARY
@@ -21,8 +21,6 @@ from tico.program.calls.attention import HIDDEN
 from tico.program.calls.table import FLOAT32_DESTINATION_TILES
 from tico.program.specs import BFLOAT8_B, BFLOAT16, TILE, TILE_SIZE, TtnnObject, round_up
 from tico.program.steps import Call, DeviceTensor, Tensor
-
-HEADS_FIRST = (0, 2, 1, 3)
 
 # The sink is a key with no value, whose score lies between HIDDEN and the lowest finite mask. It takes all the weight
 # of a query for which every key is hidden, which then gives zeros, and none of any other.

@@ -11,7 +11,7 @@ from tico.lowering.fusion.rotary import ROTARY
 from tico.lowering.select.lowerer import Lowerer
 from tico.lowering.select.registry import composes, lowers
 from tico.program.calls import refuse_unless
-from tico.program.calls.decoding import heads_fit, on_one_core
+from tico.program.calls.decoding import heads_fit, one_core_each
 from tico.program.specs import BFLOAT16, DRAM, INT32, TILE, TILE_SIZE, TtnnObject
 from tico.program.steps import DeviceTensor
 
@@ -63,7 +63,7 @@ def _as_index(tt: Lowerer, position: Value) -> DeviceTensor:
 
 
 def _beside_heads(tt: Lowerer, table: Value, size: int) -> DeviceTensor:
-    return tt.to_memory_config(tt.tiles(table, shape=(1, 1, 1, size), dtype=BFLOAT16), on_one_core(size))
+    return tt.to_memory_config(tt.tiles(table, shape=(1, 1, 1, size), dtype=BFLOAT16), one_core_each((1, 1, 1, size)))
 
 
 @composes(CACHED_ATTENTION)

@@ -17,6 +17,7 @@ from tico.program.calls import (
     matmul,
     movement,
     norm,
+    paging,
     reduction,
 )
 from tico.program.calls.table import (
@@ -41,6 +42,7 @@ __all__ = [
     "matmul",
     "movement",
     "norm",
+    "paging",
     "reduction",
     "refuse_unless",
     "shared_operand",

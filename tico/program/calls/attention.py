@@ -56,7 +56,7 @@ def _attention_path(
     }
 
 
-def _attention_buffers(q: Spec, k: Spec, v: Spec, *, program_config: TtnnObject | None = None, **options: Any) -> int:
+def attention_buffers(q: Spec, k: Spec, v: Spec, *, program_config: TtnnObject | None = None, **options: Any) -> int:
     """Two chunks each of Q, K, V and the mask; the scores, the running results, and the statistics of each row."""
     names = "q_chunk_size", "k_chunk_size"
     queries, keys = (tiles_of(program_config.option(name)) if program_config else 1 for name in names)
@@ -72,7 +72,7 @@ def _attention_buffers(q: Spec, k: Spec, v: Spec, *, program_config: TtnnObject 
     multiply_adds=attention_multiply_adds,
     path=_attention_path,
     priced_as="attention",
-    buffer_bytes=_attention_buffers,
+    buffer_bytes=attention_buffers,
     from_dram=("attn_mask", "attention_sink"),
 )
 def scaled_dot_product_attention(
@@ -138,24 +138,24 @@ def concatenate_heads(x: Spec) -> Spec:
 
 
 def _rotary_path(x: Spec, cos: Spec, sin: Spec, **options: Any) -> KernelPath:
-    return {"head of one tile": x.shape[3] == TILE_SIZE, **head_path(x)}
+    is_decoding = options.get("is_decode_mode", False)
+    rows = {"several sequences": x.shape[1] > 1, "two tiles of heads": x.shape[2] > TILE_SIZE} if is_decoding else {}
+    return {"head of one tile": x.shape[3] == TILE_SIZE, **rows, **head_path(x)}
 
 
 @declares("ttnn.experimental.rotary_embedding_hf", path=_rotary_path)
 def rotary_embedding_hf(
     x: Spec, cos: Spec, sin: Spec, *, is_decode_mode: bool = False, compute_kernel_config: TtnnObject | None = None
 ) -> Spec:
-    """`x * cos + rotate_half(x) * sin`, for x [1, heads, sequence, size], or in decode mode [1, 1, heads, size]."""
+    """`x * cos + rotate_half(x) * sin`, for x [1, heads, sequence, size], or when decoding [1, tokens, heads, size]."""
     require_tiles(x, cos, sin)
     require_dtype((BFLOAT16,), x, cos, sin)
     refuse_unless(
         all(y.memory.is_interleaved != is_decode_mode for y in (x, cos, sin)), "takes shards in decode mode only"
     )
     refuse_unless(x.rank == 4 and x.shape[0] == 1, "takes one sequence")
-    positions = 1 if is_decode_mode else x.shape[2]
-    refuse_unless(
-        cos.shape == sin.shape == (1, 1, positions, x.shape[3]), "needs tables with one row for each position"
-    )
+    positions = (x.shape[1], 1) if is_decode_mode else (1, x.shape[2])
+    refuse_unless(cos.shape == sin.shape == (1, *positions, x.shape[3]), "needs tables with one row for each position")
     refuse_unless(x.shape[3] == TILE_SIZE or x.shape[3] % (2 * TILE_SIZE) == 0, "needs heads of 32 or a multiple of 64")
     return x.like()
 

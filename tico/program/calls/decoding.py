@@ -1,7 +1,8 @@
-"""Attention for one new token over a key-value cache. Its heads are [1, 1, heads, size], sharded on one core."""
+"""Attention for one new token of each sequence. Their heads are [1, sequences, heads, size], on one core each."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from tico.program.calls.attention import attention_multiply_adds, head_path
@@ -14,14 +15,17 @@ from tico.program.calls.table import (
     require_interleaved,
     require_tiles,
 )
-from tico.program.specs import BFLOAT16, INT32, ROW_MAJOR, TILE_SIZE, Memory, Spec, TtnnObject
+from tico.program.specs import BFLOAT16, INT32, ROW_MAJOR, TILE_SIZE, Memory, Spec, TtnnObject, round_up
 
 
-def on_one_core(width: int) -> TtnnObject:
-    """The memory of one row of tiles, where `nlp_create_qkv_heads_decode` puts a sequence's heads."""
+def one_core_each(shape: Sequence[int]) -> TtnnObject:
+    """The memory in which `nlp_create_qkv_heads_decode` leaves heads of this shape."""
+    _, sequences, heads, size = shape
+    grid = TtnnObject("device.compute_with_storage_grid_size")()
+    cores = TtnnObject("ttnn.num_cores_to_corerangeset")(sequences, grid, True)
     return TtnnObject("ttnn.create_sharded_memory_config")(
-        (TILE_SIZE, width),
-        TtnnObject("ttnn.CoreGrid")(y=1, x=1),
+        (round_up(heads), size),
+        cores if sequences > 1 else TtnnObject("ttnn.CoreGrid")(y=1, x=1),
         TtnnObject("ttnn.ShardStrategy.HEIGHT"),
         use_height_and_width_as_shard_shape=True,
     )
@@ -33,46 +37,76 @@ def heads_fit(size: int, compute_config: TtnnObject | None) -> bool:
     return tiles <= register or tiles % register == 0
 
 
-def _require_cache(cache: Spec, heads: Spec, position: Spec) -> None:
+def require_cache(cache: Spec, heads: Spec) -> None:
     require_tiles(cache, heads)
     require_dtype((BFLOAT16,), cache, heads)
     require_interleaved(cache)
-    refuse_unless(cache.rank == 4 and cache.shape[0] == 1 and not cache.is_padded, "needs one sequence of whole tiles")
-    refuse_unless(heads.rank == 4 and heads.shape[:2] == (1, 1), "takes one token")
-    refuse_unless(heads.shape[3] == cache.shape[3], "needs one head size")
-    refuse_unless(
-        (position.shape, position.dtype, position.layout) == ((1,), INT32, ROW_MAJOR), "needs one int32 position"
-    )
+    refuse_unless(cache.rank == 4 and not cache.is_padded, "needs a cache of whole tiles")
+    refuse_unless(heads.rank == 4 and heads.shape[0] == 1 and heads.shape[3] == cache.shape[3], "needs one head size")
 
 
-@declares("ttnn.experimental.nlp_create_qkv_heads_decode", priced_as="move")
+def require_indices(x: Spec, shape: tuple[int, ...]) -> None:
+    refuse_unless((x.shape, x.dtype, x.layout) == (shape, INT32, ROW_MAJOR), f"needs int32 rows of {list(shape)}")
+
+
+def require_table(cache: Spec, table: Spec, sequences: int) -> None:
+    refuse_unless(table.rank == 2, "needs a page table with a row for each sequence")
+    require_indices(table, (sequences, table.shape[1]))
+    refuse_unless(table.shape[1] <= cache.shape[0], "needs a cache with at least as many pages as its table names")
+
+
+def require_decoding(q: Spec, k: Spec, v: Spec, positions: Spec, compute_config: TtnnObject | None) -> None:
+    require_cache(k, q)
+    require_indices(positions, q.shape[1:2])
+    refuse_unless(k == v, "needs K and V alike")
+    refuse_unless(heads_fit(q.shape[3], compute_config), f"computes only a part of a head of {q.shape[3]}")
+    refuse_unless(q.shape[2] <= 2 * TILE_SIZE, "is reported to hang with more than 64 heads")
+    refuse_unless(q.shape[2] % k.shape[1] == 0, "needs a whole number of query heads for each key head")
+
+
+def _split_path(x: Spec, *, num_heads: int, num_kv_heads: int) -> KernelPath:
+    return {"several sequences": x.shape[2] > 1, "two tiles of heads": num_heads > TILE_SIZE}
+
+
+@declares("ttnn.experimental.nlp_create_qkv_heads_decode", priced_as="move", path=_split_path)
 def nlp_create_qkv_heads_decode(x: Spec, *, num_heads: int, num_kv_heads: int) -> tuple[Spec, ...]:
-    """`x` is [1, 1, 1, all of Q, then all of K, then all of V]."""
+    """`x` is [1, 1, sequences, all of Q, then all of K, then all of V]."""
     require_tiles(x)
     require_dtype((BFLOAT16,), x)
     require_interleaved(x)
-    refuse_unless(x.shape[:-1] == (1, 1, 1), "takes one token")
+    refuse_unless(x.shape[:2] == (1, 1) and x.shape[2] <= TILE_SIZE, f"takes at most {TILE_SIZE} tokens")
     size, rest = divmod(x.shape[3], num_heads + 2 * num_kv_heads)
     refuse_unless(rest == 0 and size % TILE_SIZE == 0, "needs heads of whole tiles")
     counts = num_heads, num_kv_heads, num_kv_heads
-    return tuple(x.like(shape=(1, 1, count, size), memory=Memory.SHARDED) for count in counts)
+    return tuple(x.like(shape=(1, x.shape[2], count, size), memory=Memory.SHARDED) for count in counts)
 
 
-@declares("ttnn.experimental.paged_update_cache", writes=0, priced_as="move")
-def paged_update_cache(cache: Spec, new: Spec, *, update_idxs_tensor: Spec) -> Spec:
+@declares(
+    "ttnn.experimental.paged_update_cache",
+    writes=0,
+    priced_as="move",
+    path=lambda cache, new, **places: {"several sequences": new.shape[1] > 1},
+)
+def paged_update_cache(cache: Spec, new: Spec, *, update_idxs_tensor: Spec, page_table: Spec | None = None) -> Spec:
     """With no page table, the cache is plain [1, heads, positions, size]. ttnn does not check the position."""
-    _require_cache(cache, new, update_idxs_tensor)
+    require_cache(cache, new)
+    require_indices(update_idxs_tensor, new.shape[1:2])
+    if page_table is None:
+        refuse_unless(cache.shape[0] == new.shape[1] == 1, "takes one sequence")
+    else:
+        require_table(cache, page_table, new.shape[1])
     refuse_unless(new.shape[2] == cache.shape[1] <= TILE_SIZE, f"needs a row for each head, and at most {TILE_SIZE}")
     refuse_unless(not new.memory.is_interleaved, "needs sharded rows")
     return cache.like()
 
 
-def _decode_path(q: Spec, k: Spec, v: Spec, *, program_config: TtnnObject | None = None, **options: Any) -> KernelPath:
+def decode_path(q: Spec, k: Spec, v: Spec, *, program_config: TtnnObject | None = None, **options: Any) -> KernelPath:
     chunk = program_config.option("k_chunk_size") if program_config else TILE_SIZE
     return {
         "several chunks": k.shape[2] > chunk,
         "half a tile of heads": q.shape[2] <= TILE_SIZE // 2,
         "two tiles of heads": q.shape[2] > TILE_SIZE,
+        "several sequences": q.shape[1] > 1,
         **head_path(q),
     }
 
@@ -81,7 +115,7 @@ def _decode_path(q: Spec, k: Spec, v: Spec, *, program_config: TtnnObject | None
     "ttnn.transformer.scaled_dot_product_attention_decode",
     compute_config="compute_kernel_config",
     multiply_adds=attention_multiply_adds,
-    path=_decode_path,
+    path=decode_path,
     priced_as="reduction",
 )
 def scaled_dot_product_attention_decode(
@@ -95,9 +129,6 @@ def scaled_dot_product_attention_decode(
     compute_kernel_config: TtnnObject | None = None,
 ) -> Spec:
     """The query sees the cache up to and including its position."""
-    _require_cache(k, q, cur_pos_tensor)
-    refuse_unless(k == v, "needs K and V alike")
-    refuse_unless(heads_fit(q.shape[3], compute_kernel_config), f"computes only a part of a head of {q.shape[3]}")
-    refuse_unless(q.shape[2] <= 2 * TILE_SIZE, "is reported to hang with more than 64 heads")
-    refuse_unless(q.shape[2] % k.shape[1] == 0, "needs a whole number of query heads for each key head")
+    require_decoding(q, k, v, cur_pos_tensor, compute_kernel_config)
+    refuse_unless(k.shape[0] == q.shape[1] == 1, "takes one sequence")
     return q.like()

@@ -49,6 +49,7 @@ class Function:
     compute_config: str | None = None
     multiply_adds: Callable[..., int] | None = None
     picks_from: int | None = None
+    caches: tuple[int, ...] = ()
     exact: bool = False
     changes_layout: bool = False
     collective: bool = False
@@ -116,6 +117,7 @@ def declares(name: str, **traits: Any) -> Callable[[InferT], InferT]:
         multiply_adds: given the same arguments, how many the matrix engine does for each element
             of the result.
         picks_from: the position of an operand of which no more is read than the result holds.
+        caches: the positions of paged caches, of which it reads as much as its positions say.
         exact: it only moves elements, so each keeps its bits.
         changes_layout: it does nothing but give a tensor another layout or memory.
         collective: the chips of a mesh exchange data in it.

@@ -4,20 +4,26 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
+from tico.program.calls import FUNCTIONS
 from tico.program.cost.launches import launches_of
 from tico.program.cost.rates import cycles_by_resource, cycles_of
 from tico.program.listing import format_source
-from tico.program.steps import Call, Program
+from tico.program.specs import INT32
+from tico.program.steps import Call, DeviceTensor, Program, map_tensors
 from tico.program.target import Target
 
 _SPREAD = 1.65
 """Each of seven whole profiles was within this factor of its estimate, with rates fitted to the others."""
+USUAL_CONTEXT = 512
+"""The tokens that a sequence holds on average, on its way to 1,024."""
 
 
-def estimate(program: Program, target: Target) -> dict[str, Any]:
-    rows = [_row(call, target) for call in program.all_calls]
+def estimate(program: Program, target: Target, context: int = USUAL_CONTEXT) -> dict[str, Any]:
+    """Attention over a paged cache is priced for sequences of `context` tokens."""
+    rows = [_row(_with_context(call, context), target) for call in program.all_calls]
     seconds = math.fsum(row["seconds"] for row in rows)
     return {"card": target.name, "seconds": seconds, "low": seconds / _SPREAD, "high": seconds * _SPREAD, "calls": rows}
 
@@ -35,6 +41,21 @@ def costliest(found: dict[str, Any]) -> list[dict[str, Any]]:
         for key, total in seconds.most_common()
         if total
     ]
+
+
+def _with_context(call: Call, context: int) -> Call:
+    """The call with a page table that ends there."""
+    caches = FUNCTIONS[call.function].caches
+    if not caches:
+        return call
+    most = math.ceil(max(context, call.args[0].shape[2]) / call.args[caches[0]].shape[2])
+
+    def cut(x: DeviceTensor) -> DeviceTensor:
+        is_table = x.dtype is INT32 and len(x.shape) == 2
+        return DeviceTensor(x.spec.like(shape=(x.shape[0], min(x.shape[1], most)))) if is_table else x
+
+    args, kwargs = map_tensors((call.args, call.kwargs), cut)
+    return replace(call, args=args, kwargs=kwargs)
 
 
 def _row(call: Call, target: Target) -> dict[str, Any]:

@@ -12,8 +12,16 @@ from tico.program.buffers import is_view
 from tico.program.calls import FUNCTIONS
 from tico.program.calls.elementwise import OPERAND_ACTIVATIONS
 from tico.program.calls.matmul import NARROW, blocks_of, fused_activation
-from tico.program.calls.table import specs_of, tiles_of
-from tico.program.cost.products import Blocking, Product, attention_work, convolution_work, one_of_a_stack, product_work
+from tico.program.calls.table import resized, specs_of, tiles_of
+from tico.program.cost.products import (
+    Blocking,
+    Product,
+    attention_work,
+    convolution_work,
+    decoding_work,
+    one_of_a_stack,
+    product_work,
+)
 from tico.program.cost.rates import LAUNCH, PASSES, RATES, Work, cycles_of
 from tico.program.cost.streams import broadcasts, pages_in, streamed
 from tico.program.sharding import BLOCK
@@ -175,6 +183,28 @@ def _attention(call: Call, target: Target) -> list[Work]:
     return [work]
 
 
+def _seen(call: Call, table: Spec) -> Spec:
+    """The keys of each sequence, if it reads its whole page table, or as much of it as its window lets it."""
+    cache = call.args[1].spec
+    keys = table.shape[1] * cache.shape[2]
+    keys = min(keys, call.kwargs.get("sliding_window_size", keys))
+    return replace(cache, shape=(table.shape[0], cache.shape[1], keys, cache.shape[3]))
+
+
+def _paged_decoding(call: Call, target: Target) -> list[Work]:
+    keys = _seen(call, call.kwargs["page_table_tensor"].spec)
+    return [decoding_work(call.args[0].spec, keys, option(call, "k_chunk_size"), passes_of(call), target)]
+
+
+def _paged_prefill(call: Call, target: Target) -> list[Work]:
+    """The chunk is the last of the keys, so on average a query sees half of it."""
+    q, keys = call.args[0].spec, _seen(call, call.args[3].spec)
+    count = max(keys.shape[2] - q.shape[2] // 2, min(keys.shape[2], q.shape[2] // 2))
+    keys, chunk = replace(keys, shape=resized(keys.shape, 2, count)), option(call, "k_chunk_size")
+    work = dict(attention_work(q, keys, None, (option(call, "q_chunk_size"), chunk), passes_of(call), False, target))
+    return [work | {"function": work["attention score"]}]
+
+
 PRICES: dict[str, Callable[[Call, Target], list[Work]]] = {
     **{kernel: partial(_elementwise, kernel) for kernel in ("arithmetic", "function", "gelu")},
     **{kernel: partial(_streams, kernel) for kernel in ("norm", "softmax", "link", "other")},
@@ -186,4 +216,6 @@ PRICES: dict[str, Callable[[Call, Target], list[Work]]] = {
     "convolution": _convolution,
     "pool": _pool,
     "attention": _attention,
+    "paged decoding": _paged_decoding,
+    "paged prefill": _paged_prefill,
 }

@@ -141,6 +141,18 @@ def attention_work(
     return work
 
 
+def decoding_work(q: Spec, keys: Spec, chunk: int, passes: int, target: Target) -> Work:
+    """The cores share out the chunks of each sequence and key head, so each key and value is read once."""
+    sequences, heads, count, size = keys.shape
+    steps = math.ceil(sequences * heads * math.ceil(count / chunk) / math.prod(target.grid))
+    scores = steps * tiles_of(q.shape[2]) * tiles_of(chunk)
+    work: dict[str, float] = defaultdict(float, {"launch": 1, "product setup": 1})
+    work |= {"pass": scores * 2 * tiles_of(size) * passes, "attention score": scores, "attention chunk": steps}
+    work["read"] = steps * 2 * tiles_of(chunk) * tiles_of(size) * tile_bytes(keys)
+    _add_traffic(work, keys, 2 * keys.nbytes, target)
+    return work
+
+
 def _add_traffic(work: dict[str, float], x: Spec, count: float, target: Target) -> None:
     """For `count` bytes that the cores read of `x` between them."""
     if x.memory is DRAM:

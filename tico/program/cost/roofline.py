@@ -70,4 +70,6 @@ def _dram_bytes(call: Call) -> int:
         read[whole] = min(read[whole], call.results[0].spec.nbytes)
     if call.density < 1:
         read[call.args[1]] = round(read[call.args[1]] * call.density)
+    for cache in (call.args[place] for place in function.caches):  # one page, at the least
+        read[cache] //= cache.shape[0]
     return sum(read.values()) + written

@@ -23,15 +23,9 @@ USED_PART = Op("ATTENTION", lambda mask: mask.type)
 
 
 def cache_rewrites(graph: Graph) -> list[Rewrite]:
-    places = {before: place for place, before in enumerate(graph.state_before.values(), len(graph.outputs))}
-    names = {before: name for name, before in graph.state_before.items()}
-
     def update_in_place(g: Rewriter, node: Node) -> Value | None:
-        """Write into the state, if nothing else reads its old value and the result is its new value."""
-        old = node.inputs[0]
-        if old not in places or old.uses != {node: 1} or graph.end.inputs[places[old]] is not node.output:
-            return None
-        return g.op(UPDATE_STATE, *node.inputs, name=names[old])
+        name = graph.state_replaced_by(node)
+        return None if name is None else g.op(UPDATE_STATE, *node.inputs, name=name)
 
     return [
         Rewrite("update_in_place", frozenset({ops.DYNAMIC_UPDATE_SLICE}), update_in_place),

@@ -43,6 +43,9 @@ class ProgramRunner(Runner):
         self._replan = replan
         self._executor: Executor | None = None
         self._replayer: Replayer | None = None
+        self.prepare_unaligned: Callable[[], ProgramRunner]
+        """Makes the Runner for inputs that are not the multiples that this Program assumes."""
+        self._unaligned: ProgramRunner | None = None
         self._adopt(program)
 
     def _adopt(self, program: Program) -> None:
@@ -63,6 +66,9 @@ class ProgramRunner(Runner):
         """With a `hook`, which sees every step, no trace is used and nothing falls back."""
         with self._device.claimed():
             inputs = self._checked(inputs)
+            if any((inputs[place] % size).any() for place, size in self.program.guard.multiples.items()):
+                self._unaligned = self._unaligned or self.prepare_unaligned()
+                return self._unaligned.run(inputs, hook)
             if hook is not None or self._store.watcher is not None:
                 return self._counted(self.open_executor(), inputs, hook)
             while True:
@@ -104,6 +110,9 @@ class ProgramRunner(Runner):
         return format_program(self.program)
 
     def close(self) -> None:
+        if self._unaligned is not None:
+            self._unaligned.close()
+            self._unaligned = None
         if self._executor is not None and not self._device.is_stuck():
             with self._device.claimed():
                 if self._replayer is not None:

@@ -14,6 +14,7 @@ from tico.devices.ttnn.emulator.kernels.functions import fast_exp
 from tico.devices.ttnn.emulator.kernels.table import Launch, models
 from tico.devices.ttnn.emulator.meanings.attention import times_each_tile
 from tico.devices.ttnn.emulator.meanings.decoding import place_in
+from tico.devices.ttnn.emulator.meanings.paging import Seen, seen_in_decoding, seen_in_prefill
 from tico.program.specs import BFLOAT16, FLOAT32, TILE_SIZE, DataType, TtnnObject
 
 _LOWEST = torch.finfo(torch.bfloat16).min
@@ -129,6 +130,34 @@ def decode_attention(
     for chunk in _chunks(place_in(k, cur_pos_tensor) + 1, program_config, 4 * TILE_SIZE):
         running.add(running.scores(groups, k[:, :, chunk]), v[:, :, chunk], is_apart=True)
     return launch.packed(running.result().reshape(q.shape))
+
+
+def _through_pages(running: _RunningSoftmax, seen: Seen, program_config: TtnnObject, is_apart: bool) -> Tensor:
+    for chunk in _chunks(seen.keys.shape[1], program_config, TILE_SIZE):
+        if not (hidden := seen.hidden[:, chunk]).all():
+            scores = running.scores(seen.q, seen.keys[:, chunk]).masked_fill(hidden, -torch.inf)
+            running.add(scores, seen.values[:, chunk], is_apart)
+    if seen.sinks is not None:
+        running.add(seen.sinks, None)
+    return running.result()
+
+
+@models("transformer.paged_scaled_dot_product_attention_decode")
+def paged_decode_attention(launch: Launch, q: Tensor, k: Tensor, v: Tensor, *, scale: float, **options: Any) -> Tensor:
+    config, engine = options["program_config"], Engine(2).configured(options["compute_kernel_config"])
+    exp = fast_exp if q.shape[2] <= _HALF_TILE else _exp_for(config)
+    every = seen_in_decoding(q, k, v, **options)
+    mixed = [_through_pages(_RunningSoftmax(engine, scale, exp, BFLOAT16), seen, config, True) for seen in every]
+    return launch.packed(torch.stack(mixed).reshape(q.shape))
+
+
+@models("transformer.chunked_scaled_dot_product_attention")
+def chunked_attention(launch: Launch, q: Tensor, *operands: Tensor, scale: float, **options: Any) -> Tensor:
+    config, engine = options["program_config"], Engine(2).configured(options["compute_kernel_config"])
+    running = _RunningSoftmax(engine, scale, _exp_for(config), engine.dst)
+    return launch.packed(
+        _through_pages(running, seen_in_prefill(q, *operands, **options), config, False).reshape(q.shape)
+    )
 
 
 @models("experimental.rotary_embedding_hf")

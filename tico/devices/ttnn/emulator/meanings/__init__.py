@@ -8,7 +8,8 @@ from tico.devices.ttnn.emulator.meanings import (
     matmul,
     movement,
     norm,
+    paging,
     reduction,
 )
 
-__all__ = ["attention", "conv", "decoding", "elementwise", "matmul", "movement", "norm", "reduction"]
+__all__ = ["attention", "conv", "decoding", "elementwise", "matmul", "movement", "norm", "paging", "reduction"]

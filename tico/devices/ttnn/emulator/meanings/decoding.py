@@ -15,15 +15,30 @@ def place_in(cache: Tensor, position: Tensor) -> int:
     return int(position)
 
 
+def pages_up_to(cache: Tensor, pages: Tensor, count: int) -> Tensor:
+    """Those of one sequence that hold its first `count` positions."""
+    used = pages[: -(-count // cache.shape[2])].long()
+    if not 0 < count <= len(pages) * cache.shape[2] or not 0 <= used.min() <= used.max() < len(cache):
+        raise Fault(f"the position {count - 1} is outside its page table, or a page outside the cache")
+    return used
+
+
 @emulates("ttnn.experimental.nlp_create_qkv_heads_decode")
 def nlp_create_qkv_heads_decode(x: Tensor, *, num_heads: int, num_kv_heads: int) -> tuple[Tensor, ...]:
     counts = [num_heads, num_kv_heads, num_kv_heads]
-    return tuple(x.reshape(1, 1, sum(counts), -1).split(counts, 2))
+    return tuple(x.reshape(1, x.shape[2], sum(counts), -1).split(counts, 2))
 
 
 @emulates("ttnn.experimental.paged_update_cache")
-def paged_update_cache(cache: Tensor, new: Tensor, *, update_idxs_tensor: Tensor) -> Tensor:
-    return cache.select_scatter(new[0], 2, place_in(cache, update_idxs_tensor))
+def paged_update_cache(
+    cache: Tensor, new: Tensor, *, update_idxs_tensor: Tensor, page_table: Tensor | None = None
+) -> Tensor:
+    if page_table is None:
+        return cache.select_scatter(new[0], 2, place_in(cache, update_idxs_tensor))
+    cache, size = cache.clone(), cache.shape[2]
+    for rows, position, pages in zip(new[0], update_idxs_tensor.tolist(), page_table):
+        cache[pages_up_to(cache, pages, position + 1)[-1], :, position % size] = rows
+    return cache
 
 
 @emulates("ttnn.transformer.scaled_dot_product_attention_decode")

@@ -1,0 +1,205 @@
+"""Writing to a paged cache in place, and attention that reads it through the page table."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tico.ir import Builder, Value, ops
+from tico.lowering.fusion.heads import HEADS_FIRST
+from tico.lowering.fusion.paging import (
+    ATTEND_CHUNK,
+    ATTEND_TOKENS,
+    FILL_PAGES,
+    ROTATE_TOKENS,
+    SPLIT_TOKENS,
+    WRITE_TOKENS,
+    chunk_of,
+)
+from tico.lowering.fusion.rotary import ROTARY
+from tico.lowering.select.lowerer import Lowerer
+from tico.lowering.select.registry import composes, lowers
+from tico.program.calls import refuse_unless
+from tico.program.calls.decoding import heads_fit, one_core_each
+from tico.program.calls.paging import TABLE_ALIGNMENT
+from tico.program.specs import BFLOAT16, DRAM, INT32, TILE, TILE_SIZE, TtnnObject
+from tico.program.steps import DeviceTensor
+
+_MOST_KEYS_AT_ONCE = 128
+
+
+def _require_bfloat16(tt: Lowerer, *operands: Value) -> None:
+    refuse_unless(all(tt.formats.of(x) is BFLOAT16 for x in operands), "ttnn's paged cache has no float32")
+
+
+def _positions(tt: Lowerer, start: Value) -> DeviceTensor:
+    """Positions that are on the device already are not uploaded again. The Guard checks their range."""
+    return tt.once(
+        ("positions", start), lambda: tt.rows(next(iter(tt.held(start)), start), shape=start.shape, dtype=INT32)
+    )
+
+
+def _table(tt: Lowerer, pages: Value, cache: Value) -> DeviceTensor:
+    count = cache.static_shape[0]
+    refuse_unless(pages.data is None or {*pages.data.array().flat} <= {*range(count)}, "a page is out of range")
+    return tt.once(("page table", pages, count), lambda: tt.rows(pages, dtype=INT32, bounds=(0, count - 1)))
+
+
+def _sharded(tt: Lowerer, x: Value) -> DeviceTensor:
+    """Each sequence's heads on a core of their own."""
+    ready = [y for y in tt.held(x) if not y.memory.is_interleaved and x.made_by(SPLIT_TOKENS, ROTATE_TOKENS)]
+    return ready[0] if ready else tt.to_memory_config(tt.tiles(x, dtype=BFLOAT16), one_core_each(x.static_shape))
+
+
+def _config(queries: int, keys: int) -> TtnnObject:
+    return TtnnObject("ttnn.SDPAProgramConfig")(
+        compute_with_storage_grid_size=TtnnObject("device.compute_with_storage_grid_size")(),
+        q_chunk_size=queries,
+        k_chunk_size=keys,
+        exp_approx_mode=False,
+    )
+
+
+def _scaled(g: Builder, sinks: Value, scale: float) -> Value:
+    """ttnn scales the sinks with the scores."""
+    return g.div(g.widen(sinks), scale)
+
+
+@lowers(SPLIT_TOKENS, layout=TILE)
+def split_tokens(tt: Lowerer, x: Value, *, heads: int, key_heads: int) -> tuple[DeviceTensor, ...]:
+    _require_bfloat16(tt, *tt.node.outputs)
+    return tt.nlp_create_qkv_heads_decode(
+        tt.tiles(x, shape=(1, *x.static_shape), dtype=BFLOAT16),
+        num_heads=heads,
+        num_kv_heads=key_heads,
+        memory_config=TtnnObject("ttnn.L1_HEIGHT_SHARDED_MEMORY_CONFIG"),
+    )
+
+
+@composes(SPLIT_TOKENS)
+def slice_tokens(g: Builder, x: Value, *, heads: int, key_heads: int) -> list[Value]:
+    every = g.reshape(x, (*x.shape[:2], heads + 2 * key_heads, -1))
+    return [g.narrow(every, 2, *span) for span in ((0, heads), (heads, key_heads), (heads + key_heads, key_heads))]
+
+
+@lowers(ROTATE_TOKENS, layout=TILE, sharded=True)
+def rotate_tokens(tt: Lowerer, x: Value, *tables: Value) -> DeviceTensor:
+    _require_bfloat16(tt, tt.result)
+    shape = (1, x.static_shape[1], 1, x.static_shape[3])
+
+    def beside_heads(table: Value) -> DeviceTensor:
+        return tt.to_memory_config(tt.tiles(table, shape=shape, dtype=BFLOAT16), one_core_each(shape))
+
+    cos, sin = (tt.once(("rotary table", table), partial(beside_heads, table)) for table in tables)
+    return tt.rotary_embedding_hf(
+        _sharded(tt, x), cos, sin, is_decode_mode=True, compute_kernel_config=tt.formats.compute
+    )
+
+
+@composes(ROTATE_TOKENS)
+def rotate_heads(g: Builder, x: Value, cos: Value, sin: Value) -> Value:
+    return g.transpose(g.op(ROTARY, g.transpose(x, HEADS_FIRST), cos, sin), HEADS_FIRST)
+
+
+@lowers(WRITE_TOKENS, layout=TILE, sharded=True)
+def write_tokens(tt: Lowerer, cache: Value, rows: Value, start: Value, pages: Value) -> DeviceTensor:
+    _require_bfloat16(tt, cache)
+    places = {"update_idxs_tensor": _positions(tt, start), "page_table": _table(tt, pages, cache)}
+    return tt.paged_update_cache(tt.tiles(cache, dtype=BFLOAT16), _sharded(tt, rows), **places)
+
+
+@composes(WRITE_TOKENS)
+def write_heads(g: Builder, cache: Value, rows: Value, *places: Value) -> Value:
+    return g.op(ops.PAGED_WRITE, cache, g.transpose(rows, HEADS_FIRST), *places)
+
+
+@lowers(ATTEND_TOKENS, layout=TILE, sharded=True)
+def attend_tokens(
+    tt: Lowerer,
+    q: Value,
+    keys: Value,
+    values: Value,
+    start: Value,
+    pages: Value,
+    *sinks: Value,
+    scale: float,
+    window: int,
+) -> DeviceTensor:
+    _require_bfloat16(tt, tt.result)
+    g, size = tt.g, q.static_shape[3]
+    sink = g.pad(g.unsqueeze(_scaled(g, sinks[0], scale), 1), [(0, 0), (0, TILE_SIZE - 1)]) if sinks else None
+    return tt.paged_scaled_dot_product_attention_decode(
+        _sharded(tt, q),
+        *(tt.tiles(cache, dtype=BFLOAT16) for cache in (keys, values)),
+        page_table_tensor=_table(tt, pages, keys),
+        cur_pos_tensor=_positions(tt, start),
+        attention_sink=sink and tt.tiles(sink, dtype=BFLOAT16),
+        scale=scale,
+        sliding_window_size=window or None,
+        program_config=_config(TILE_SIZE, math.gcd(pages.static_shape[1] * keys.static_shape[2], _MOST_KEYS_AT_ONCE)),
+        compute_kernel_config=tt.formats.compute if heads_fit(size, tt.formats.compute) else tt.formats.narrow_compute,
+        memory_config=DRAM,
+    )
+
+
+@composes(ATTEND_TOKENS)
+def attend_heads(g: Builder, q: Value, *others: Value, **attrs: Any) -> Value:
+    return g.transpose(g.op(ops.PAGED_ATTENTION, g.transpose(q, HEADS_FIRST), *others, **attrs), HEADS_FIRST)
+
+
+@lowers(FILL_PAGES, layout=TILE)
+def fill_pages(tt: Lowerer, cache: Value, rows: Value, start: Value, pages: Value) -> DeviceTensor:
+    """ttnn fills from the first page of its table, so it gets the part of the table that the chunk lies in."""
+    _require_bfloat16(tt, cache)
+    g, page_size = tt.g, cache.static_shape[2]
+    count, table = rows.static_shape[2] // page_size, _table(tt, pages, cache)
+
+    def own_pages() -> DeviceTensor:
+        columns = g.add(g.binary(ops.FLOOR_DIV, start, page_size), g.iota(count, start.dtype))
+        return tt.rows(g.gather(pages, columns, 1), dtype=INT32)
+
+    own = table if count == pages.shape[1] else tt.once(("own pages", start, pages, count), own_pages)
+    return tt.paged_fill_cache(tt.tiles(cache, dtype=BFLOAT16), tt.tiles(rows, dtype=BFLOAT16), own, batch_idx=0)
+
+
+@composes(FILL_PAGES)
+def write_rows(g: Builder, *operands: Value) -> Value:
+    return g.op(ops.PAGED_WRITE, *operands)
+
+
+@lowers(ATTEND_CHUNK, layout=TILE)
+def attend_chunk(
+    tt: Lowerer,
+    q: Value,
+    keys: Value,
+    values: Value,
+    start: Value,
+    pages: Value,
+    *sinks: Value,
+    scale: float,
+    window: int,
+) -> DeviceTensor:
+    _require_bfloat16(tt, tt.result)
+    chunk, table = chunk_of(q, keys, pages), _table(tt, pages, keys)
+    if missing := -table.shape[1] % TABLE_ALIGNMENT:
+        table = tt.once(("aligned table", table), partial(tt.pad, table, [(0, 0), (0, missing)], 0))
+    return tt.chunked_scaled_dot_product_attention(
+        *(tt.tiles(x, dtype=BFLOAT16) for x in (q, keys, values)),
+        table,
+        chunk_start_idx_tensor=_positions(tt, start),
+        attention_sink=tt.tiles(_scaled(tt.g, sinks[0], scale), shape=(1, q.shape[1], 1, 1), dtype=BFLOAT16)
+        if sinks
+        else None,
+        scale=float(np.float32(scale)),
+        sliding_window_size=window or None,
+        program_config=_config(chunk, chunk),
+        compute_kernel_config=tt.formats.compute_of_layer(tt.node),
+    )
+
+
+@composes(ATTEND_CHUNK)
+def attend_rows(g: Builder, *operands: Value, **attrs: Any) -> Value:
+    return g.op(ops.PAGED_ATTENTION, *operands, **attrs)
