@@ -11,6 +11,7 @@ from tico._version import __version__
 from tico.errors import DeviceError, ExportError, FileFormatError, InputError, TicoError, TicoWarning
 
 if TYPE_CHECKING:
+    from tico.calibration.quantization import quantize
     from tico.calibration.search import choose_precision
     from tico.comparison.compare import Tolerance
     from tico.export.convert import convert, convert_from_exported_program, convert_from_pt2
@@ -40,6 +41,7 @@ _HOMES = {
     "generate": "tico.generation.stream",
     "load": "tico.runtime.load",
     "pipeline": "tico.tasks.pipeline",
+    "quantize": "tico.calibration.quantization",
     "verify": "tico.verification.golden",
 }
 
@@ -66,6 +68,7 @@ __all__ = [
     "generate",
     "load",
     "pipeline",
+    "quantize",
     "verify",
 ]
 

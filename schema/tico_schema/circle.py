@@ -7,6 +7,7 @@ from flatbuffers.compat import import_numpy
 np = import_numpy()
 
 class TensorType(object):
+    UINT4 = -1
     FLOAT32 = 0
     FLOAT16 = 1
     INT32 = 2
@@ -16,6 +17,7 @@ class TensorType(object):
     INT16 = 7
     INT8 = 9
     FLOAT64 = 10
+    INT4 = 17
     BFLOAT16 = 18
 
 
@@ -379,6 +381,19 @@ def BuiltinOptionsCreator(unionType, table):
         return RmsNormOptionsT.InitFromBuf(table.Bytes, table.Pos)
     if unionType == BuiltinOptions.InstanceNormOptions:
         return InstanceNormOptionsT.InitFromBuf(table.Bytes, table.Pos)
+    return None
+
+
+class QuantizationDetails(object):
+    NONE = 0
+    BlockwiseQuantization = 2
+
+def QuantizationDetailsCreator(unionType, table):
+    from flatbuffers.table import Table
+    if not isinstance(table, Table):
+        return None
+    if unionType == QuantizationDetails.BlockwiseQuantization:
+        return BlockwiseQuantizationT.InitFromBuf(table.Bytes, table.Pos)
     return None
 
 
@@ -4136,6 +4151,170 @@ class RmsNormOptionsT(object):
         return rmsNormOptions
 
 
+class BlockwiseQuantization(object):
+    __slots__ = ['_tab']
+
+    @classmethod
+    def GetRootAs(cls, buf, offset=0):
+        n = flatbuffers.encode.Get(flatbuffers.packer.uoffset, buf, offset)
+        x = BlockwiseQuantization()
+        x.Init(buf, n + offset)
+        return x
+
+    @classmethod
+    def GetRootAsBlockwiseQuantization(cls, buf, offset=0):
+        """This method is deprecated. Please switch to GetRootAs."""
+        return cls.GetRootAs(buf, offset)
+    @classmethod
+    def BlockwiseQuantizationBufferHasIdentifier(cls, buf, offset, size_prefixed=False):
+        return flatbuffers.util.BufferHasIdentifier(buf, offset, b"\x43\x49\x52\x30", size_prefixed=size_prefixed)
+
+    # BlockwiseQuantization
+    def Init(self, buf, pos):
+        self._tab = flatbuffers.table.Table(buf, pos)
+
+    # BlockwiseQuantization
+    def Scales(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(4))
+        if o != 0:
+            return self._tab.Get(flatbuffers.number_types.Int32Flags, o + self._tab.Pos)
+        return 0
+
+    # BlockwiseQuantization
+    def ZeroPoints(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(6))
+        if o != 0:
+            return self._tab.Get(flatbuffers.number_types.Int32Flags, o + self._tab.Pos)
+        return 0
+
+    # BlockwiseQuantization
+    def BlockSize(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(8))
+        if o != 0:
+            return self._tab.Get(flatbuffers.number_types.Int32Flags, o + self._tab.Pos)
+        return 0
+
+    # BlockwiseQuantization
+    def BlockShape(self, j):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(10))
+        if o != 0:
+            a = self._tab.Vector(o)
+            return self._tab.Get(flatbuffers.number_types.Int32Flags, a + flatbuffers.number_types.UOffsetTFlags.py_type(j * 4))
+        return 0
+
+    # BlockwiseQuantization
+    def BlockShapeAsNumpy(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(10))
+        if o != 0:
+            return self._tab.GetVectorAsNumpy(flatbuffers.number_types.Int32Flags, o)
+        return 0
+
+    # BlockwiseQuantization
+    def BlockShapeLength(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(10))
+        if o != 0:
+            return self._tab.VectorLen(o)
+        return 0
+
+    # BlockwiseQuantization
+    def BlockShapeIsNone(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(10))
+        return o == 0
+
+def BlockwiseQuantizationStart(builder):
+    builder.StartObject(4)
+
+def BlockwiseQuantizationAddScales(builder, scales):
+    builder.PrependInt32Slot(0, scales, 0)
+
+def BlockwiseQuantizationAddZeroPoints(builder, zeroPoints):
+    builder.PrependInt32Slot(1, zeroPoints, 0)
+
+def BlockwiseQuantizationAddBlockSize(builder, blockSize):
+    builder.PrependInt32Slot(2, blockSize, 0)
+
+def BlockwiseQuantizationAddBlockShape(builder, blockShape):
+    builder.PrependUOffsetTRelativeSlot(3, flatbuffers.number_types.UOffsetTFlags.py_type(blockShape), 0)
+
+def BlockwiseQuantizationStartBlockShapeVector(builder, numElems):
+    return builder.StartVector(4, numElems, 4)
+
+def BlockwiseQuantizationEnd(builder):
+    return builder.EndObject()
+
+
+try:
+    from typing import List
+except:
+    pass
+
+class BlockwiseQuantizationT(object):
+
+    # BlockwiseQuantizationT
+    def __init__(
+        self,
+        scales = 0,
+        zeroPoints = 0,
+        blockSize = 0,
+        blockShape = None,
+    ):
+        self.scales = scales  # type: int
+        self.zeroPoints = zeroPoints  # type: int
+        self.blockSize = blockSize  # type: int
+        self.blockShape = blockShape  # type: Optional[List[int]]
+
+    @classmethod
+    def InitFromBuf(cls, buf, pos):
+        blockwiseQuantization = BlockwiseQuantization()
+        blockwiseQuantization.Init(buf, pos)
+        return cls.InitFromObj(blockwiseQuantization)
+
+    @classmethod
+    def InitFromPackedBuf(cls, buf, pos=0):
+        n = flatbuffers.encode.Get(flatbuffers.packer.uoffset, buf, pos)
+        return cls.InitFromBuf(buf, pos+n)
+
+    @classmethod
+    def InitFromObj(cls, blockwiseQuantization):
+        x = BlockwiseQuantizationT()
+        x._UnPack(blockwiseQuantization)
+        return x
+
+    # BlockwiseQuantizationT
+    def _UnPack(self, blockwiseQuantization):
+        if blockwiseQuantization is None:
+            return
+        self.scales = blockwiseQuantization.Scales()
+        self.zeroPoints = blockwiseQuantization.ZeroPoints()
+        self.blockSize = blockwiseQuantization.BlockSize()
+        if not blockwiseQuantization.BlockShapeIsNone():
+            if np is None:
+                self.blockShape = []
+                for i in range(blockwiseQuantization.BlockShapeLength()):
+                    self.blockShape.append(blockwiseQuantization.BlockShape(i))
+            else:
+                self.blockShape = blockwiseQuantization.BlockShapeAsNumpy()
+
+    # BlockwiseQuantizationT
+    def Pack(self, builder):
+        if self.blockShape is not None:
+            if np is not None and type(self.blockShape) is np.ndarray:
+                blockShape = builder.CreateNumpyVector(self.blockShape)
+            else:
+                BlockwiseQuantizationStartBlockShapeVector(builder, len(self.blockShape))
+                for i in reversed(range(len(self.blockShape))):
+                    builder.PrependInt32(self.blockShape[i])
+                blockShape = builder.EndVector()
+        BlockwiseQuantizationStart(builder)
+        BlockwiseQuantizationAddScales(builder, self.scales)
+        BlockwiseQuantizationAddZeroPoints(builder, self.zeroPoints)
+        BlockwiseQuantizationAddBlockSize(builder, self.blockSize)
+        if self.blockShape is not None:
+            BlockwiseQuantizationAddBlockShape(builder, blockShape)
+        blockwiseQuantization = BlockwiseQuantizationEnd(builder)
+        return blockwiseQuantization
+
+
 class QuantizationParameters(object):
     __slots__ = ['_tab']
 
@@ -4157,60 +4336,6 @@ class QuantizationParameters(object):
     # QuantizationParameters
     def Init(self, buf, pos):
         self._tab = flatbuffers.table.Table(buf, pos)
-
-    # QuantizationParameters
-    def Min(self, j):
-        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(4))
-        if o != 0:
-            a = self._tab.Vector(o)
-            return self._tab.Get(flatbuffers.number_types.Float32Flags, a + flatbuffers.number_types.UOffsetTFlags.py_type(j * 4))
-        return 0
-
-    # QuantizationParameters
-    def MinAsNumpy(self):
-        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(4))
-        if o != 0:
-            return self._tab.GetVectorAsNumpy(flatbuffers.number_types.Float32Flags, o)
-        return 0
-
-    # QuantizationParameters
-    def MinLength(self):
-        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(4))
-        if o != 0:
-            return self._tab.VectorLen(o)
-        return 0
-
-    # QuantizationParameters
-    def MinIsNone(self):
-        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(4))
-        return o == 0
-
-    # QuantizationParameters
-    def Max(self, j):
-        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(6))
-        if o != 0:
-            a = self._tab.Vector(o)
-            return self._tab.Get(flatbuffers.number_types.Float32Flags, a + flatbuffers.number_types.UOffsetTFlags.py_type(j * 4))
-        return 0
-
-    # QuantizationParameters
-    def MaxAsNumpy(self):
-        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(6))
-        if o != 0:
-            return self._tab.GetVectorAsNumpy(flatbuffers.number_types.Float32Flags, o)
-        return 0
-
-    # QuantizationParameters
-    def MaxLength(self):
-        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(6))
-        if o != 0:
-            return self._tab.VectorLen(o)
-        return 0
-
-    # QuantizationParameters
-    def MaxIsNone(self):
-        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(6))
-        return o == 0
 
     # QuantizationParameters
     def Scale(self, j):
@@ -4239,20 +4364,59 @@ class QuantizationParameters(object):
         o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(8))
         return o == 0
 
+    # QuantizationParameters
+    def ZeroPoint(self, j):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(10))
+        if o != 0:
+            a = self._tab.Vector(o)
+            return self._tab.Get(flatbuffers.number_types.Int64Flags, a + flatbuffers.number_types.UOffsetTFlags.py_type(j * 8))
+        return 0
+
+    # QuantizationParameters
+    def ZeroPointAsNumpy(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(10))
+        if o != 0:
+            return self._tab.GetVectorAsNumpy(flatbuffers.number_types.Int64Flags, o)
+        return 0
+
+    # QuantizationParameters
+    def ZeroPointLength(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(10))
+        if o != 0:
+            return self._tab.VectorLen(o)
+        return 0
+
+    # QuantizationParameters
+    def ZeroPointIsNone(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(10))
+        return o == 0
+
+    # QuantizationParameters
+    def DetailsType(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(12))
+        if o != 0:
+            return self._tab.Get(flatbuffers.number_types.Uint8Flags, o + self._tab.Pos)
+        return 0
+
+    # QuantizationParameters
+    def Details(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(14))
+        if o != 0:
+            from flatbuffers.table import Table
+            obj = Table(bytearray(), 0)
+            self._tab.Union(obj, o)
+            return obj
+        return None
+
+    # QuantizationParameters
+    def QuantizedDimension(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(16))
+        if o != 0:
+            return self._tab.Get(flatbuffers.number_types.Int32Flags, o + self._tab.Pos)
+        return 0
+
 def QuantizationParametersStart(builder):
-    builder.StartObject(3)
-
-def QuantizationParametersAddMin(builder, min):
-    builder.PrependUOffsetTRelativeSlot(0, flatbuffers.number_types.UOffsetTFlags.py_type(min), 0)
-
-def QuantizationParametersStartMinVector(builder, numElems):
-    return builder.StartVector(4, numElems, 4)
-
-def QuantizationParametersAddMax(builder, max):
-    builder.PrependUOffsetTRelativeSlot(1, flatbuffers.number_types.UOffsetTFlags.py_type(max), 0)
-
-def QuantizationParametersStartMaxVector(builder, numElems):
-    return builder.StartVector(4, numElems, 4)
+    builder.StartObject(7)
 
 def QuantizationParametersAddScale(builder, scale):
     builder.PrependUOffsetTRelativeSlot(2, flatbuffers.number_types.UOffsetTFlags.py_type(scale), 0)
@@ -4260,12 +4424,27 @@ def QuantizationParametersAddScale(builder, scale):
 def QuantizationParametersStartScaleVector(builder, numElems):
     return builder.StartVector(4, numElems, 4)
 
+def QuantizationParametersAddZeroPoint(builder, zeroPoint):
+    builder.PrependUOffsetTRelativeSlot(3, flatbuffers.number_types.UOffsetTFlags.py_type(zeroPoint), 0)
+
+def QuantizationParametersStartZeroPointVector(builder, numElems):
+    return builder.StartVector(8, numElems, 8)
+
+def QuantizationParametersAddDetailsType(builder, detailsType):
+    builder.PrependUint8Slot(4, detailsType, 0)
+
+def QuantizationParametersAddDetails(builder, details):
+    builder.PrependUOffsetTRelativeSlot(5, flatbuffers.number_types.UOffsetTFlags.py_type(details), 0)
+
+def QuantizationParametersAddQuantizedDimension(builder, quantizedDimension):
+    builder.PrependInt32Slot(6, quantizedDimension, 0)
+
 def QuantizationParametersEnd(builder):
     return builder.EndObject()
 
 
 try:
-    from typing import List
+    from typing import List, Union
 except:
     pass
 
@@ -4274,13 +4453,17 @@ class QuantizationParametersT(object):
     # QuantizationParametersT
     def __init__(
         self,
-        min = None,
-        max = None,
         scale = None,
+        zeroPoint = None,
+        detailsType = 0,
+        details = None,
+        quantizedDimension = 0,
     ):
-        self.min = min  # type: Optional[List[float]]
-        self.max = max  # type: Optional[List[float]]
         self.scale = scale  # type: Optional[List[float]]
+        self.zeroPoint = zeroPoint  # type: Optional[List[int]]
+        self.detailsType = detailsType  # type: int
+        self.details = details  # type: Union[None, 'BlockwiseQuantizationT']
+        self.quantizedDimension = quantizedDimension  # type: int
 
     @classmethod
     def InitFromBuf(cls, buf, pos):
@@ -4303,20 +4486,6 @@ class QuantizationParametersT(object):
     def _UnPack(self, quantizationParameters):
         if quantizationParameters is None:
             return
-        if not quantizationParameters.MinIsNone():
-            if np is None:
-                self.min = []
-                for i in range(quantizationParameters.MinLength()):
-                    self.min.append(quantizationParameters.Min(i))
-            else:
-                self.min = quantizationParameters.MinAsNumpy()
-        if not quantizationParameters.MaxIsNone():
-            if np is None:
-                self.max = []
-                for i in range(quantizationParameters.MaxLength()):
-                    self.max.append(quantizationParameters.Max(i))
-            else:
-                self.max = quantizationParameters.MaxAsNumpy()
         if not quantizationParameters.ScaleIsNone():
             if np is None:
                 self.scale = []
@@ -4324,25 +4493,19 @@ class QuantizationParametersT(object):
                     self.scale.append(quantizationParameters.Scale(i))
             else:
                 self.scale = quantizationParameters.ScaleAsNumpy()
+        if not quantizationParameters.ZeroPointIsNone():
+            if np is None:
+                self.zeroPoint = []
+                for i in range(quantizationParameters.ZeroPointLength()):
+                    self.zeroPoint.append(quantizationParameters.ZeroPoint(i))
+            else:
+                self.zeroPoint = quantizationParameters.ZeroPointAsNumpy()
+        self.detailsType = quantizationParameters.DetailsType()
+        self.details = QuantizationDetailsCreator(self.detailsType, quantizationParameters.Details())
+        self.quantizedDimension = quantizationParameters.QuantizedDimension()
 
     # QuantizationParametersT
     def Pack(self, builder):
-        if self.min is not None:
-            if np is not None and type(self.min) is np.ndarray:
-                min = builder.CreateNumpyVector(self.min)
-            else:
-                QuantizationParametersStartMinVector(builder, len(self.min))
-                for i in reversed(range(len(self.min))):
-                    builder.PrependFloat32(self.min[i])
-                min = builder.EndVector()
-        if self.max is not None:
-            if np is not None and type(self.max) is np.ndarray:
-                max = builder.CreateNumpyVector(self.max)
-            else:
-                QuantizationParametersStartMaxVector(builder, len(self.max))
-                for i in reversed(range(len(self.max))):
-                    builder.PrependFloat32(self.max[i])
-                max = builder.EndVector()
         if self.scale is not None:
             if np is not None and type(self.scale) is np.ndarray:
                 scale = builder.CreateNumpyVector(self.scale)
@@ -4351,13 +4514,25 @@ class QuantizationParametersT(object):
                 for i in reversed(range(len(self.scale))):
                     builder.PrependFloat32(self.scale[i])
                 scale = builder.EndVector()
+        if self.zeroPoint is not None:
+            if np is not None and type(self.zeroPoint) is np.ndarray:
+                zeroPoint = builder.CreateNumpyVector(self.zeroPoint)
+            else:
+                QuantizationParametersStartZeroPointVector(builder, len(self.zeroPoint))
+                for i in reversed(range(len(self.zeroPoint))):
+                    builder.PrependInt64(self.zeroPoint[i])
+                zeroPoint = builder.EndVector()
+        if self.details is not None:
+            details = self.details.Pack(builder)
         QuantizationParametersStart(builder)
-        if self.min is not None:
-            QuantizationParametersAddMin(builder, min)
-        if self.max is not None:
-            QuantizationParametersAddMax(builder, max)
         if self.scale is not None:
             QuantizationParametersAddScale(builder, scale)
+        if self.zeroPoint is not None:
+            QuantizationParametersAddZeroPoint(builder, zeroPoint)
+        QuantizationParametersAddDetailsType(builder, self.detailsType)
+        if self.details is not None:
+            QuantizationParametersAddDetails(builder, details)
+        QuantizationParametersAddQuantizedDimension(builder, self.quantizedDimension)
         quantizationParameters = QuantizationParametersEnd(builder)
         return quantizationParameters
 

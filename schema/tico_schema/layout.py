@@ -3,7 +3,8 @@
 # ruff: noqa
 # fmt: off
 ENUMS = {'TensorType': ('byte',
-                {'FLOAT32': 0,
+                {'UINT4': -1,
+                 'FLOAT32': 0,
                  'FLOAT16': 1,
                  'INT32': 2,
                  'UINT8': 3,
@@ -12,6 +13,7 @@ ENUMS = {'TensorType': ('byte',
                  'INT16': 7,
                  'INT8': 9,
                  'FLOAT64': 10,
+                 'INT4': 17,
                  'BFLOAT16': 18}),
  'BuiltinOperator': ('int',
                      {'ATTENTION': -9,
@@ -273,7 +275,8 @@ ENUMS = {'TensorType': ('byte',
                      'Conv3DOptions': 106,
                      'GeluOptions': 116,
                      'RmsNormOptions': 250,
-                     'InstanceNormOptions': 254})}
+                     'InstanceNormOptions': 254}),
+ 'QuantizationDetails': ('union', {'BlockwiseQuantization': 2})}
 """By name: the type that it is stored as, and its members."""
 
 TABLES = {'Conv2DOptions': [('padding', 'Padding', 0), ('stride_w', 'int', 0), ('stride_h', 'int', 0),
@@ -327,7 +330,11 @@ TABLES = {'Conv2DOptions': [('padding', 'Padding', 0), ('stride_w', 'int', 0), (
  'IfOptions': [('then_subgraph_index', 'int', 0), ('else_subgraph_index', 'int', 0)],
  'WhileOptions': [('cond_subgraph_index', 'int', 0), ('body_subgraph_index', 'int', 0)],
  'RmsNormOptions': [('epsilon', 'float', 0)],
- 'QuantizationParameters': [('min', '[float]', 0), ('max', '[float]', 0), ('scale', '[float]', 0)],
+ 'BlockwiseQuantization': [('scales', 'int', 0), ('zero_points', 'int', 0), ('block_size', 'int', 0),
+                           ('block_shape', '[int]', 0)],
+ 'QuantizationParameters': [None, None, ('scale', '[float]', 0), ('zero_point', '[long]', 0),
+                            ('details_type', 'ubyte', 0), ('details', 'union', 0),
+                            ('quantized_dimension', 'int', 0)],
  'SparsityParameters': [],
  'Tensor': [('shape', '[int]', 0), ('type', 'TensorType', 0), ('buffer', 'uint', 0), ('name', 'string', 0),
             ('quantization', 'QuantizationParameters', 0), ('is_variable', 'bool', 0),

@@ -73,6 +73,7 @@ def test_our_fields_are_circles():
             return lambda slot, _, default: found.append((method, slot, default))
 
     adders = [name for name in vars(ours) if "Add" in name[1:] and name.partition("Add")[0] in vars(ours)]
+    adders = [name for name in adders if not name.endswith("AddBlockShape")]  # only TFLite has it
     assert len(adders) > 100
     for name in adders:
         found = []
@@ -87,6 +88,7 @@ def assert_same_fields(flat, item, bound):
             tables = {number: name for name, number in ENUMS["BuiltinOptions"][1].items()}
             kind = tables.get(item["builtin_options_type"])
             item["builtin_options"] = kind and flat.table(item["builtin_options"], kind)
+        item.pop("details", None)  # a union, of which only the place is read
         for name, part in item.items():
             assert_same_fields(flat, part, getattr(bound, _bound_name(name)))
     elif isinstance(item, Bytes):

@@ -175,7 +175,6 @@ TABLE_DAMAGE = {
         0, schema.OperatorCodeT(deprecatedBuiltinCode=16, builtinCode=16)
     ),
     "compressed": lambda s: setattr(s.graph.tensors[2], "compressionType", 1),
-    "quantised": lambda s: setattr(s.graph.tensors[2], "quantization", schema.QuantizationParametersT(scale=[0.5])),
 }
 
 

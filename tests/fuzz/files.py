@@ -50,6 +50,7 @@ class Parts:
 
     def __init__(self, content):
         self.model, self.notes = schema.ModelT.InitFromPackedBuf(bytearray(content)), None
+        self.identifier = bytes(content[4:8])
         for buffer in self.model.buffers:
             if buffer.offset > 1:
                 buffer.data = np.frombuffer(content, np.uint8, buffer.size, buffer.offset).copy()
@@ -86,7 +87,7 @@ class Parts:
             marks = {NOTES: text, CHECKSUMS: b"length??" + bytes(16)}
             self.model.metadata = [schema.MetadataT(name, self.buffer(data)) for name, data in marks.items()]
         builder = flatbuffers.Builder(1 << 12)
-        builder.Finish(self.model.Pack(builder), b"CIR0")
+        builder.Finish(self.model.Pack(builder), self.identifier)
         self.model.buffers, self.model.metadata = self.model.buffers[:count], metadata
         content = bytes(builder.Output())
         if self.notes is None:
@@ -96,6 +97,8 @@ class Parts:
 
 class Sketch(Parts):
     """Another tool's file, put together an operator at a time. The latest result is its output."""
+
+    identifier = b"CIR0"
 
     def __init__(self):
         graph = schema.SubGraphT(tensors=[], inputs=[], outputs=[], operators=[])

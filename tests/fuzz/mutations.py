@@ -21,6 +21,7 @@ _VALUES = (
     *(_SYMBOL, {"floordiv": [7, _SYMBOL]}, {"symbol": ["other", 0, 9]}, {"dtype": "int32"}, *ops.ACTIVATIONS),
 )
 _BUILTINS = sorted(DECODERS.keys() & ENUMS["BuiltinOperator"][1].keys())
+_SCALES = (0.0, -1.0, 1e-45, 1e-30, 3e38, float("inf"), float("nan"))
 _TYPES = list(ENUMS["TensorType"][1].values())
 
 
@@ -122,9 +123,27 @@ def retype(rng, parts):
     for tensor in parts.graph.tensors:
         if tensor.type == old:
             tensor.type, data = new, parts.model.buffers[tensor.buffer].data
-            if data is not None:
+            if data is not None and not (dtypes[old] + dtypes[new]).count("int4"):
                 with np.errstate(all="ignore"):
                     tensor.buffer = parts.buffer(data.view(dtypes[old]).astype(dtypes[new]).tobytes())
+
+
+def requantize(rng, parts):
+    """A tensor gets scales, by an axis or by blocks, or those that it has are changed."""
+    tensors = parts.graph.tensors
+    tensor = rng.choice([tensor for tensor in tensors if tensor.quantization and rng.random() < 0.5] or tensors)
+    if tensor.quantization and rng.random() < 0.3:
+        return _change_field(rng, tensor.quantization.details or tensor.quantization)
+    axis = rng.randrange(-1, len(tensor.shape) + 1)
+    count = min(rng.choice([1, 1, 2, *map(int, tensor.shape[axis : axis + 1])]), 999)
+    scales = [rng.choice(_SCALES) if rng.random() < 0.2 / count else 0.25 for _ in range(count)]
+    zeros = [rng.choice((0, 0, 1, _number(rng)))] * rng.choice((count, count, count, 0, 1, 3))
+    tensor.quantization = table = schema.QuantizationParametersT(scale=scales, zeroPoint=zeros, quantizedDimension=axis)
+    if rng.random() < 0.1:
+        table.detailsType, table.quantizedDimension, parts.identifier = 2, 0, b"TFL3"
+        table.details = schema.BlockwiseQuantizationT(rng.randrange(len(tensors)), -1, _number(rng, 32))
+    if not tensor.buffer and rng.random() < 0.5:
+        tensor.type = rng.choice(_TYPES)
 
 
 def _operand(rng, parts, last):
@@ -208,7 +227,7 @@ def note(rng, parts):
         holder[key] = copy.deepcopy(rng.choice(sorted(ops.BY_NAME) if old in list(ops.BY_NAME) else _VALUES))
 
 
-_ANY_FILE = (field, field, option, option, integers, integers, resize, retype, recode, recode)
+_ANY_FILE = (field, field, option, option, integers, integers, resize, retype, requantize, recode, recode)
 
 
 def mutate_bytes(rng, content):

@@ -3,7 +3,9 @@
 import mmap
 import re
 import struct
+import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +14,8 @@ import xxhash
 from tico.circle.flat import Bytes, Flat, Table
 from tico.circle.limits import within
 from tico.circle.metadata import parse_notes
-from tico.errors import FileFormatError
+from tico.errors import FileFormatError, TicoWarning
+from tico.ir import GraphError
 from tico.ir.data import Blob
 from tico.ir.ops.declare import expect
 
@@ -23,6 +26,7 @@ CIRCLE, TFLITE = b"CIR0", b"TFL3"
 DESCRIPTION = "tt-export"
 NOTES, CHECKSUMS = "tico", "tico.checksums"
 DIGEST = 16
+ALIGNMENT = 64
 LENGTH = struct.Struct("<Q")
 
 
@@ -142,9 +146,26 @@ def _digests(sums: memoryview) -> Sequence[bytes]:
     return [bytes(sums[at : at + DIGEST]) for at in range(LENGTH.size + DIGEST, len(sums), DIGEST)]
 
 
+def _was_quantized_elsewhere(content: memoryview, root: Table, notes: Bytes, sums: Bytes) -> bool:
+    """LiteRT's quantiser copies our metadata into its new file. No single flipped bit gives all three signs of that."""
+    if sums.size < LENGTH.size or b'"quantized"' in bytes(_part(content, notes)):
+        return False
+    (length,) = LENGTH.unpack_from(content, sums.start)
+    with suppress(GraphError):
+        end = next((buffer["offset"] for buffer in root["buffers"] if buffer["offset"] > 1), len(content))
+        if not length <= end < length + ALIGNMENT:
+            tables = (tensor["quantization"] for graph in root["subgraphs"] for tensor in graph["tensors"])
+            return any(table and (table["scale"].size or table["details_type"]) for table in tables)
+    return False
+
+
 def read_contents(content: memoryview, name: str) -> Contents:
     root = (flat := Flat(content)).root()
     marks = our_metadata(root)
+    if marks is not None and _was_quantized_elsewhere(content, root, *marks):
+        message = f"Another tool has quantised {name} since its export, so it opens as LiteRT sees it"
+        warnings.warn(f"{message}: with flat inputs and outputs, among which is any state.", TicoWarning, stacklevel=2)
+        marks = None
     if marks is None:
         blobs: list[Blob] = [_FileBlob(content, where, name, i) for i, (where, _) in enumerate(_buffers(root))]
         return Contents(flat, root, blobs, None, len(content))

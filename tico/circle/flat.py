@@ -51,13 +51,15 @@ class Tables:
 
 
 class Bytes(NamedTuple):
-    """Where a vector of bytes lies."""
+    """Where the bytes of a vector lie."""
 
     start: int = 0
     size: int = 0
 
 
-_ABSENT = {"string": "", "[ubyte]": Bytes()}
+_UNREAD = {"[ubyte]": 1, "[float]": 4, "[long]": 8}
+"""The vectors that may be long, with the size of an item. A table has only their place."""
+_ABSENT = {"string": "", **dict.fromkeys(_UNREAD, Bytes())}
 
 
 @cache
@@ -131,8 +133,8 @@ class Flat:
             return self._string
         if kind == "union":  # its type is another field, so only its place is known here
             return int
-        if kind == "[ubyte]":
-            return lambda place: Bytes(place + 4, self.length(place, 1))
+        if itemsize := _UNREAD.get(kind):
+            return lambda place: Bytes(place + 4, itemsize * self.length(place, itemsize))
         if kind in TABLES:
             return partial(self.table, kind=kind)
         return partial(Tables, self, item) if item in TABLES else partial(self.numbers, _FORMATS[item])

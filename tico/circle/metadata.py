@@ -74,13 +74,19 @@ NOTES_FORM = {
     "subgraphs?": [_OPERATORS],
     "sources": [(str, int, str, str, str)],
     "float32?": [_is_index],
+    "quantized?": bool,
     "state": _STORED,
     "zeros?": Each((_is_dtype, [_is_index])),
     "assets": _STORED,
-    "settings": {"precision?": {"formats": Each(str)}, "task?": _TASK, "generation?": _GENERATION},
+    "settings": {
+        "precision?": {"formats": Each(str)},
+        "task?": _TASK,
+        "generation?": _GENERATION,
+        "quantize?": {"format": str},
+    },
 }
 
-_SINCE_VERSION = {"subgraphs": 2, "defaults": 2, "float32": 2, "fast": 2, "zeros": 2, "task": 2}
+_SINCE_VERSION = {"subgraphs": 2, "defaults": 2, "float32": 2, "fast": 2, "zeros": 2, "task": 2, "quantized": 2}
 """The keys that change what a call gives. An earlier release would pass them over."""
 
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))

@@ -93,6 +93,6 @@ def get_options(flat: Flat, operator: Table, builtin: str) -> dict[str, Any]:
             names = enum_names(kind)
             if item not in names:
                 raise ValueError(f"its {name} is {item}, which this release does not know")
-            item = DType[names[item]] if kind == "TensorType" else names[item]
+            item = DType.__members__.get(names[item]) if kind == "TensorType" else names[item]
         options[name] = item
     return options

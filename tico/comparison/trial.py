@@ -16,7 +16,8 @@ from tico.comparison.expected import Expected
 from tico.devices.ttnn.backend import ProgramBackend
 from tico.devices.ttnn.emulator import Emulator
 from tico.errors import TicoWarning
-from tico.ir import DType, Model
+from tico.ir import DType, Model, ops
+from tico.ir.quantized import TOPIC
 from tico.runtime.loaded import LoadedModel
 
 _SUFFIXES = ("", ", second call")
@@ -31,10 +32,18 @@ def written(model: Model, *, fold: bool) -> Model:
     return read_model(file.getbuffer(), "the model", fold=fold)
 
 
+def _for_quantization(model: Model) -> list[str]:
+    if TOPIC in model.settings:  # the module has the weights from before the rounding
+        return ["bfp4" if model.settings[TOPIC]["format"] == "int4" else "bfp8"]
+    # Where an activation lies between two steps, the last bit of a sum decides, and later layers spread the difference.
+    return ["bf16"] if {ops.DEQUANTIZE, ops.ROUND} <= {node.op for node in model.main.graph.nodes} else []
+
+
 def tolerance_name(model: Model, precisions: Iterable[str]) -> str:
     """The loosest that the model's own dtypes and the `precisions` call for."""
     dtypes = {value.dtype for node in model.main.graph.all_nodes() for value in node.outputs}
     own = [name for dtype, name in ((DType.FLOAT16, "float16"), (DType.BFLOAT16, "bf16")) if dtype in dtypes]
+    own += _for_quantization(model)
     return max(["exact", *own, *precisions], key=list(TOLERANCES).index)
 
 

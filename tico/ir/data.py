@@ -41,6 +41,10 @@ class Data(ABC):
             raw = (raw.astype(np.uint32) << 16).view(np.float32)
         return raw.reshape(self.shape)
 
+    def reshaped(self, shape: tuple[int, ...]) -> Data:
+        """The same bytes, which are not read for this, in another shape."""
+        return _Reshaped(self, shape)
+
     @abstractmethod
     def tensor(self) -> torch.Tensor:
         """The numbers, without a copy. May be non-contiguous."""
@@ -51,6 +55,21 @@ class Data(ABC):
 
     @abstractmethod
     def _identity(self) -> Hashable: ...
+
+
+class _Reshaped(Data):
+    def __init__(self, whole: Data, shape: tuple[int, ...]) -> None:
+        super().__init__(shape, whole.dtype)
+        self._whole = whole
+
+    def tensor(self) -> torch.Tensor:
+        return self._whole.tensor().reshape(self.shape)
+
+    def chunks(self) -> Iterator[memoryview]:
+        return self._whole.chunks()
+
+    def _identity(self) -> Hashable:
+        return self._whole.key
 
 
 class Blob:

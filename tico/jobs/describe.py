@@ -5,6 +5,7 @@ from collections import Counter
 from typing import Any
 
 from tico.ir import Entry, Model, graph_text
+from tico.ir.packed import stored_bytes
 from tico.program import precision
 from tico.program.cost.estimate import costliest
 from tico.runtime.circle_model import open_model
@@ -37,7 +38,7 @@ def _entry_lines(name: str, entry: Entry) -> list[str]:
 
 def describe_model(model: Model, title: str, *, graph: bool = False) -> str:
     constants = (value.data for entry in model.entries.values() for value in entry.graph.constants())
-    weights = {data.key: data.nbytes for data in constants if data}
+    weights = {data.key: stored_bytes(data) for data in constants if data}
     lines = [f"{title}, of which weights {size_text(sum(weights.values()))}"]
     if task := task_name(model):
         lines.append(f"Task: {task}")

@@ -20,6 +20,8 @@ def _names(operators: Iterable[Any]) -> list[str]:
 
 
 def _on_ttnn(op: Op) -> str:
+    if op is ops.DEQUANTIZE:
+        return "once, as the weight is uploaded"
     if RULES.get(op):
         return "device"
     return "device, decomposed" if op.composite else "host"

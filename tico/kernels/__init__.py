@@ -9,6 +9,7 @@ from tico.kernels import (
     movement,
     network,
     paged,
+    quantized,
     recurrent,
     reduction,
     spatial,

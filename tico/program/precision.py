@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tico.errors import FileFormatError, InputError
-
-if TYPE_CHECKING:
-    from tico.ir import Model
+from tico.ir import Model, ops
+from tico.ir.digits import leads_to_digits
+from tico.ir.quantized import quantized_weights
 
 Precision = str | Mapping[str, str]
 """A format, "auto" for the stored choice, or formats by module path, where "" is the whole model."""
@@ -19,6 +19,11 @@ FORMATS = ("fp32", "bf16", "bfp8", "fast", "bfp4")
 """From the most accurate to the least."""
 
 _TOPIC = "precision"
+_LAYERS = {
+    *(ops.FULLY_CONNECTED, ops.BATCH_MATMUL, ops.CONV_2D, ops.CONV_3D, ops.TRANSPOSE_CONV),
+    *(ops.EXPERTS_IN, ops.EXPERTS_OUT),
+}
+_TILE_NUMBERS = 1024
 
 
 class _NotGiven(str):
@@ -59,7 +64,28 @@ def formats_for(model: Model, precision: Precision = DEFAULT) -> dict[str, str]:
             'precision="auto" is the choice that the file stores, and it stores none. '
             "Make one with `tt-export MODEL --precision auto` or tico.choose_precision()."
         )
-    return formats or {"": "bf16"}
+    return formats or _for_quantized_weights(model)
+
+
+def _for_quantized_weights(model: Model) -> dict[str, str]:
+    """`bfp8` for the modules whose matrices the file holds quantised, and `bf16` for all others."""
+    layers: dict[str, list[bool]] = {}
+    for graph in (graph for entry in model.entries.values() for graph in entry.graph.graphs()):
+        weights = quantized_weights(graph)
+        for node in (node for node in graph.nodes if weights and node.op in _LAYERS):
+            sizes = [x.numel for x in node.inputs[1:] if x.rank > 1 and (x.data is not None or x in weights)]
+            if sizes:
+                is_quantized = any(x.rank > 1 and x in weights for x in node.inputs)
+                # Block floats save nothing within one tile, and would move a quantised result by further steps.
+                suits = is_quantized and int(sizes[0]) >= _TILE_NUMBERS and not leads_to_digits(node.output)
+                layers.setdefault(node.source.module, []).append(suits)
+    formats = {module: "bfp8" if all(suit) else "bf16" for module, suit in layers.items()}
+    if len(set(formats.values())) < 2:
+        return {"": next(iter(formats.values()), "bf16")}
+    usual = formats.pop("", None) or Counter(formats.values()).most_common(1)[0][0]
+    # A module is named if it differs from the rest, or from a module that holds it.
+    named = {path for path, name in formats.items() if name != usual}
+    return {"": usual} | {path: name for path, name in formats.items() if not named.isdisjoint(lineage(path))}
 
 
 def stored(model: Model) -> dict[str, str] | None:

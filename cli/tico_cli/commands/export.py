@@ -33,12 +33,14 @@ from tico_cli.common import CHECK_FAILED, error_bound_options, fail, guarded, pa
     callback=parse_precision,
     help="Store fp32, bf16, bfp8, fast or bfp4 for the ttnn devices. `auto` chooses one for each weight.",
 )
+@click.option("--quantize", type=click.Choice(["int8", "int4"]), help="Store the weights so, and say what it costs.")
+@click.option("--group-size", type=int, help="Weights that share a scale, or 0 for a channel.  [default: 32]")
 @click.option("--min-pcc", type=float, help="The correlation that --precision auto keeps.  [default: 0.99]")
 @click.option(
     "--calibration",
     multiple=True,
     metavar="FILE",
-    help="One call's inputs for --precision auto.  [default: the example]",
+    help="One call's inputs for --precision auto or --quantize.  [default: the example]",
 )
 @click.option("--disable", multiple=True, metavar="NAME", help="Switch a pass or a rewrite off.")
 @click.option("--trace-passes", is_flag=True, help="Print what each pass changes.")
@@ -57,6 +59,8 @@ def export(
     max_error: float | None,
     rel_l2: float | None,
     precision: Precision,
+    quantize: str | None,
+    group_size: int | None,
     min_pcc: float | None,
     calibration: tuple[str, ...],
     disable: tuple[str, ...],
@@ -73,6 +77,7 @@ def export(
     from tico.jobs.export import Mismatch, exported, save, source_files
     from tico.jobs.generation import exported_for_generation, save_for_generation
     from tico.jobs.precision import store_precision, try_precision
+    from tico.jobs.quantize import float_target, save_quantized
     from tico.jobs.tasks import exported_for_task, load_recipe, save_for_task, task_advice
     from tico.loading.dynamic import make_dynamic
     from tico.loading.subject import load_subject
@@ -89,38 +94,43 @@ def export(
         raise click.UsageError(f"--task {task} makes its own inputs. Leave out --input and --dynamic.")
     if task != "generate" and cache_size is not None:
         raise click.UsageError("--cache-size goes with --task generate.")
+    if quantize and (golden or precision == "auto"):
+        raise click.UsageError("--quantize takes neither --golden nor --precision auto. Leave one out.")
+    if group_size is not None and not quantize:
+        raise click.UsageError("--group-size goes with --quantize.")
     targets = [output] if golden is None else [output, golden]
     for target in targets:
         refuse_overwriting(target, [*source_files(model, weights), *input_files(calibration)])
         require_writable(target)
-    tolerance = Tolerance(max_error, rel_l2)
+    tolerance, for_precision = Tolerance(max_error, rel_l2), () if quantize else calibration
     try:
-        with progress(f"Loading {model}"):
+        with progress(f"Loading {model}"), float_target(output, bool(quantize)) as target:
             if task == "generate":
                 subject = load_subject(model, inputs, weights, dtype, is_for_generation=True)
                 converted = exported_for_generation(model, subject, cache_size, disable, trace_passes)
                 stored = store_precision(converted, subject, precision, calibration, min_pcc)
-                report = save_for_generation(converted, subject, output, verify, tolerance)
+                report = save_for_generation(converted, subject, target, verify, tolerance)
             elif task != "forward":
                 recipe = load_recipe(task, model, weights, dtype)
                 assert isinstance(recipe, OnePassRecipe)
                 converted, subject = exported_for_task(recipe, disable, trace_passes), recipe.subject
-                stored = store_precision(converted, subject, precision, calibration, min_pcc)
-                report = save_for_task(converted, recipe, output, verify, golden, tolerance)
+                stored = store_precision(converted, subject, precision, for_precision, min_pcc)
+                report = save_for_task(converted, recipe, target, verify, golden, tolerance)
             else:
                 subject = load_subject(model, inputs, weights, dtype)
                 make_dynamic(subject, dynamic)
                 converted = exported(subject, disable, trace_passes)
-                stored = store_precision(converted, subject, precision, calibration, min_pcc)
-                report = save(converted, subject, output, verify, golden, tolerance)
-            emulated = try_precision(subject, output, task == "generate") if report else ""
+                stored = store_precision(converted, subject, precision, for_precision, min_pcc)
+                report = save(converted, subject, target, verify, golden, tolerance)
+            emulated = try_precision(subject, output, task == "generate") if report and not quantize else ""
+            cost = quantize and save_quantized(converted, subject, output, quantize, group_size, calibration)
     except BoundMissed as error:
         fail(error, CHECK_FAILED)
     except Mismatch as mismatch:
         click.echo(mismatch.report)
         fail(f"The export does not match PyTorch, so {output} was not written. --no-verify writes it.", CHECK_FAILED)
     click.echo(report or "Not compared with PyTorch" + (": the .pt2 has no example inputs" if verify else ""))
-    for line in filter(None, (emulated, stored)):
+    for line in filter(None, (emulated, stored, cost)):
         click.echo(line)
     for target in targets:
         click.echo(f"Wrote {target} ({size_text(os.path.getsize(target))})")

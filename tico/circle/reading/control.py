@@ -52,7 +52,7 @@ class Subgraphs:
             reader.g.symbols, reader.g.expressions, reader.g.nodes = caller.symbols, caller.expressions, g.nodes
             for place, x in zip(order, operands):
                 tensor = reader.table["inputs"][place]
-                reader.check_type(f"the caller of subgraph {index}", x, reader.declared(tensor))
+                reader.check_type(f"the caller of subgraph {index}", x, reader.computed(tensor))
                 reader.values[tensor] = reader.g.clone_with(x.node) if x.node else x  # so that it follows sizes
             self._callers.append(index)
             reader.read_operators(self._sources)

@@ -112,6 +112,7 @@ DECODERS["TRANSPOSE"] = lambda g, x, perm: g.transpose(x, [_axis(x, axis) for ax
 DECODERS["EXPAND_DIMS"] = lambda g, x, axis: g.unsqueeze(x, _axis(x, g.size(axis), extra=1))
 DECODERS["SELECT"] = lambda g, c, a, b: g.select(g.reshape(c, c.shape + (1,) * (a.rank - c.rank)), a, b)
 DECODERS["FILL"] = lambda g, shape, value: g.broadcast_to(value, g.sizes(shape))
+DECODERS["EMBEDDING_LOOKUP"] = lambda g, indices, table: g.gather(table, indices, 0)
 DECODERS["SQUARED_DIFFERENCE"] = lambda g, a, b: g.op(ops.SQUARE, g.sub(a, b))
 DECODERS["PRELU"] = lambda g, x, slope: g.select(g.less(x, 0), g.mul(x, slope), x)
 
@@ -134,10 +135,11 @@ def _update(g: SizeBuilder, x: Value, update: Value, start: Value) -> Value:
     return x if 0 in update.shape else result
 
 
-@_decodes("DEQUANTIZE")
-def _dequantize(g: SizeBuilder, x: Value) -> Value:
-    expect(x.dtype.is_half, "quantised models are not supported")
-    return g.cast(x, DType.FLOAT32)
+@_decodes("QUANTIZE", "DEQUANTIZE")
+def _change_of_steps(g: SizeBuilder, x: Value) -> Value:
+    """A quantised operand arrives as floats, and the reader rounds a quantised result. Only half floats are left."""
+    expect(x.dtype.is_float and g.declared[0].dtype.is_float, "QUANTIZE or DEQUANTIZE has integers without a scale")
+    return g.cast(x, g.declared[0].dtype)
 
 
 @_decodes("RESHAPE")

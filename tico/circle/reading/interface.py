@@ -93,7 +93,7 @@ def _inputs(reader: OperatorReader, signature: Table | None) -> list[Value]:
         g.expressions.check_product(shape)
         dtype = reader.declared(index).dtype
         inputs.append(Value(shape, halves.get(place, dtype), name=name))
-        reader.values[index] = g.cast(inputs[-1], dtype)
+        reader.values[index] = reader.received(index, g.cast(inputs[-1], dtype))
     return inputs
 
 
@@ -145,7 +145,7 @@ def read_entry(reader: OperatorReader, signature: Table | None, sources: list[So
     g, notes = reader.g, reader.notes
     inputs = _inputs(reader, signature)
     reader.read_operators(sources)
-    outputs = [reader.value(index) for index in reader.table["outputs"]]
+    outputs = [reader.returned(index) for index in reader.table["outputs"]]
     for place, dtype in _halves(reader, "outputs").items():
         outputs[place] = g.cast(outputs[place], dtype)
     names = _distinct(_names(reader, signature, "outputs"), "output")

@@ -1,5 +1,6 @@
 """From a subgraph's tensors and operators to Values and Nodes."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from tico.circle.flat import Table
 from tico.circle.limits import LIMITS, within
 from tico.circle.notes import origin_from_name
 from tico.circle.options import enum_names, get_options
+from tico.circle.reading import quantized
 from tico.circle.reading.decode import DECODERS
 from tico.circle.reading.sizes import SizeBuilder
 from tico.circle.reading.spans import fold_span
@@ -17,6 +19,7 @@ from tico.ir.data import BytesData
 from tico.ir.decompositions import Decomposer
 from tico.ir.dims import is_static, symbol
 from tico.ir.ops.declare import expect
+from tico.ir.packed import Unpacked, packed_bytes
 from tico.support.arguments import as_tuple
 
 DYNAMIC = symbol("dynamic")
@@ -25,7 +28,24 @@ DYNAMIC = symbol("dynamic")
 # A decoder assumes well-formed operands and shapes, so malformed ones raise one of these.
 _MISFITS = (LookupError, ValueError, TypeError, ArithmeticError)
 
-_DTYPES = {number: DType[name] for number, name in enum_names("TensorType").items()}
+_DTYPES = {number: DType[name] for number, name in enum_names("TensorType").items() if name in DType.__members__}
+_DTYPES |= {number: dtype for number, (dtype, _) in quantized.PACKED.items()}
+_KEEPING_STEPS = {
+    *(
+        "RESHAPE",
+        "TRANSPOSE",
+        "SQUEEZE",
+        "EXPAND_DIMS",
+        "SLICE",
+        "STRIDED_SLICE",
+        "SPLIT_V",
+        "UNPACK",
+        "GATHER",
+        "TILE",
+    ),
+    *("BROADCAST_TO", "PAD", "MIRROR_PAD", "RESIZE_NEAREST_NEIGHBOR", "REDUCE_MAX", "REDUCE_MIN", "RELU", "QUANTIZE"),
+}
+"""Their results lie on the steps of their first operand."""
 _SAMSUNG_DESCRIPTION = "circle"
 _LAST_BYTE_CODE = 127
 
@@ -76,6 +96,10 @@ class OperatorReader:
         self.g = SizeBuilder(from_samsung=contents.root["description"] == _SAMSUNG_DESCRIPTION)
         self.values: dict[int, Value] = {}
         self._types: dict[Any, Type] = {}
+        self._steps: dict[int, quantized.Steps] = {}
+        integers = (index for index, tensor in enumerate(self.tensors) if quantized.is_quantized(tensor))
+        self._quantized = {index for index in integers if self.declared(index).dtype.is_integer}
+        """The tensors that the Graph has in float32."""
 
     def unsupported(self, what: str) -> FileFormatError:
         return FileFormatError(f"{self.name} {what}. Export the PyTorch model with tt-export instead.")
@@ -93,9 +117,9 @@ class OperatorReader:
             or tensor["sparsity"] is not None
             or tensor["is_variable"]
             or tensor["compression_type"]
-            or (tensor["quantization"] and tensor["quantization"]["scale"])
+            or quantized.has_unknown_scheme(tensor, self.contents.flat)
         ):
-            kinds = "quantised, sparse, compressed, variable or unknown"
+            kinds = "sparse, compressed, variable or unknown"
             raise self.unsupported(f"has a {kinds} kind of tensor, {tensor['name']!r:.80}")
         if key not in self._types:
             sizes = signature or shape
@@ -104,16 +128,66 @@ class OperatorReader:
             self._types[key] = Type(tuple(DYNAMIC if n == -1 else n for n in sizes), _DTYPES[number])
         return self._types[key]
 
+    def _constant(self, index: int) -> Value:
+        kind, tensor, label = self.declared(index), self.tensors[index], f"tensor {index}"
+        if not self.contents.blobs[tensor["buffer"]].nbytes and 0 not in kind.shape:
+            raise GraphError(f"{label} is read before anything writes it")
+        shape, bits = tensor["shape"], quantized.bits_of(tensor, kind.dtype)
+        if bits < 8:
+            expect(min(shape, default=0) >= 0, f"{label} has a negative size")
+            size = packed_bytes(math.prod(shape), bits)
+            raw = stored_data(self.contents, tensor["buffer"], (size,), DType.UINT8, f"{label}, when packed,")
+            data: Data = Unpacked(raw, shape, kind.dtype, bits)
+        else:
+            data = stored_data(self.contents, tensor["buffer"], shape, kind.dtype, label)
+        name = tensor["name"][: LIMITS["name"].most]  # a listing shows it at each use
+        return Value.constant(data, "" if name[:1] == "%" else name)
+
+    def _steps_of(self, index: int, kind: Type | None = None) -> quantized.Steps:
+        if index not in self._steps:
+            tensor, label = self.tensors[index], f"tensor {index}"
+            self._steps[index] = quantized.steps_of(tensor, kind or self.declared(index), self.contents.flat, label)
+        return self._steps[index]
+
+    def received(self, index: int, stored: Value) -> Value:
+        """What operators read, given the numbers that a constant or an input holds."""
+        if index not in self._quantized:
+            return stored
+        table, bits = self.tensors[index]["quantization"], quantized.bits_of(self.tensors[index], stored.dtype)
+        if not table["details_type"] or stored.data is None:
+            return quantized.from_codes(self.g, stored, self._steps_of(index, stored.type), bits)
+        expect(table["details"], f"tensor {index} is quantised in blocks, and does not say how")
+        details = self.contents.flat.table(table["details"], "BlockwiseQuantization")
+        if details["block_shape"] or details["zero_points"] > 0 or table["quantized_dimension"]:
+            raise self.unsupported("has blocks of weights with zero points, or along another axis than the last")
+        return quantized.from_blocks(
+            self.g, stored, self._constant(details["scales"]), details, bits, f"tensor {index}"
+        )
+
     def value(self, index: int) -> Value:
         value = self.values.get(index)
         if value is None:
-            kind, tensor = self.declared(index), self.tensors[index]
-            if not self.contents.blobs[tensor["buffer"]].nbytes and 0 not in kind.shape:
-                raise GraphError(f"tensor {index} is read before anything writes it")
-            data = stored_data(self.contents, tensor["buffer"], tensor["shape"], kind.dtype, f"tensor {index}")
-            name = tensor["name"][: LIMITS["name"].most]  # a listing shows it at each use
-            value = self.values[index] = Value.constant(data, "" if name[:1] == "%" else name)
+            value = self.values[index] = self.received(index, self._constant(index))
         return value
+
+    def returned(self, index: int) -> Value:
+        """An output, in the dtype that the file declares."""
+        value = self.value(index)
+        if index not in self._quantized:
+            return value
+        return quantized.to_codes(self.g, value, self._steps_of(index), self.declared(index).dtype, f"tensor {index}")
+
+    def computed(self, index: int) -> Type:
+        kind = self.declared(index)
+        return Type(kind.shape, DType.FLOAT32) if index in self._quantized else kind
+
+    def _rounded(self, builtin: str, first: int | None, index: int, value: Value) -> Value:
+        """The quantised result `index` of an operator whose first operand is the tensor `first`."""
+        steps, known = self._steps_of(index, Type(value.shape, self.declared(index).dtype)), self._steps
+        if builtin in _KEEPING_STEPS and first in known and steps.is_like(known[first]):
+            return value
+        rounded = quantized.rounded_mean if builtin == "AVERAGE_POOL_2D" else quantized.rounded
+        return rounded(self.g, value, steps, f"tensor {index}")
 
     def check_type(self, builtin: str, value: Value, declared: Type) -> None:
         pairs = list(zip(value.shape, declared.shape))
@@ -132,7 +206,9 @@ class OperatorReader:
         while indices and indices[-1] == -1:
             indices.pop()
         g, operands = self.g, [self.value(index) for index in indices]
-        g.declared = [self.declared(index) for index in results]
+        g.declared = [self.computed(index) for index in results]
+        if builtin == "CAST" and not self._quantized.isdisjoint((*indices, *results)):
+            raise self.unsupported("casts a quantised tensor, which runtimes do in different ways")
         try:
             made = self.decoders[builtin](g, *operands, **get_options(self.contents.flat, operator, builtin))
         except _MISFITS as error:
@@ -145,6 +221,8 @@ class OperatorReader:
                 raise GraphError(f"tensor {index} is written twice, or after it was read")
             if value.shape != declared.shape or value.dtype is not declared.dtype:
                 self.check_type(builtin, value, declared)
+            if index in self._quantized:
+                value = self._rounded(builtin, indices[0] if indices else None, index, value)
             self.values[index] = value = self._as_sizes(value) if g.symbols else value
             if self.notes and value.node is not None and value.origin is None:
                 value.origin = origin_from_name(self.tensors[index]["name"])

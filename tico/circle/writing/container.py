@@ -9,6 +9,7 @@ import numpy as np
 import xxhash
 
 from tico.circle.contents import (
+    ALIGNMENT,
     CHECKSUMS,
     DESCRIPTION,
     DIGEST,
@@ -26,7 +27,6 @@ from tico.ir import Data
 from tico.ir.data import SMALL_BYTES, Blob
 from tico_schema import circle as schema
 
-_ALIGNMENT = 64
 _BUFFER_OFFSET_SLOT = 6
 
 
@@ -96,7 +96,7 @@ def write_container(file: BinaryIO, model: Any, buffers: Buffers, notes: dict[st
     flat = bytearray(builder.Output())
     root, end = schema.Model.GetRootAs(flat), len(flat)
     for index, data in buffers.outside.items():
-        table, end = root.Buffers(index)._tab, end + -end % _ALIGNMENT
+        table, end = root.Buffers(index)._tab, end + -end % ALIGNMENT
         LENGTH.pack_into(flat, table.Pos + table.Offset(_BUFFER_OFFSET_SLOT), end)
         end += data.nbytes
     _require_readable(flat, buffers)
@@ -104,7 +104,7 @@ def write_container(file: BinaryIO, model: Any, buffers: Buffers, notes: dict[st
     file.write(flat)
     digests = []
     for data in buffers.outside.values():
-        file.write(bytes(-file.tell() % _ALIGNMENT))
+        file.write(bytes(-file.tell() % ALIGNMENT))
         digest = xxhash.xxh3_128()
         for chunk in data.chunks():
             digest.update(chunk)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tico.circle.options import OPERAND_ATTRS
+from tico.circle.writing.quantized import QuantizedOperand
 from tico.ir import Builder, Node, Op, Value, ops
 from tico.ir.ops.spatial import padding_mode
 
@@ -13,7 +14,7 @@ from tico.ir.ops.spatial import padding_mode
 class Encoded:
     builtin: str
     operands: list[Any]
-    """Each a Value, None for one that is left out, or a dimension or nested tuples of them for an int32 tensor."""
+    """Each a Value, a QuantizedOperand, None if it is left out, or dimensions in nested tuples for an int32 tensor."""
     options: dict[str, Any] = field(default_factory=dict)
 
 
@@ -41,6 +42,11 @@ def encode(node: Node) -> Encoded:
 @_encodes(ops.CAST)
 def _cast(node: Node, *, dtype: Any) -> Encoded:
     return Encoded("CAST", [*node.inputs], {"in_data_type": node.inputs[0].dtype, "out_data_type": dtype})
+
+
+@_encodes(ops.DEQUANTIZE)
+def _dequantize(node: Node, **_: int) -> Encoded:
+    return Encoded("DEQUANTIZE", [QuantizedOperand(node)])
 
 
 @_encodes(ops.SLICE)

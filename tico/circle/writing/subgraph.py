@@ -8,6 +8,7 @@ from tico.circle.notes import origin_to_name, to_json
 from tico.circle.options import set_options, tensor_type
 from tico.circle.writing.container import Buffers
 from tico.circle.writing.encode import encode
+from tico.circle.writing.quantized import QuantizedOperand
 from tico.circle.writing.versions import version_of
 from tico.errors import ExportError
 from tico.ir import Dim, DType, Graph, Node, Source, Type, Value, ops
@@ -160,15 +161,20 @@ class Subgraph:
             if value.origin and indices[value] >= first_new and not self._is_constant(indices[value]):
                 self.table.tensors[indices[value]].name = origin_to_name(value.origin)
 
+    def _operand(self, item: Any, indices: Indices) -> int:
+        if isinstance(item, QuantizedOperand):
+            codes = item.node.inputs[0]
+            index = self._tensor(codes.type, codes.name, self._buffers.add(item.stored))
+            item.describe(self.table.tensors[index])
+            return index
+        return -1 if item is None else self._index(item, indices) if isinstance(item, Value) else self._integers(item)
+
     def _builtin(self, node: Node, indices: Indices) -> None:
         if node.op is ops.DIMS:
             indices[node.output] = self._integers(node.attrs["values"])
             return
         encoded = encode(node)
-        operands = [
-            -1 if item is None else self._index(item, indices) if isinstance(item, Value) else self._integers(item)
-            for item in encoded.operands
-        ]
+        operands = [self._operand(item, indices) for item in encoded.operands]
         results = [self._tensor(value.type) for value in node.outputs]
         indices.update(zip(node.outputs, results))
         self._operator(encoded.builtin, operands, results, encoded.options, version_of(encoded.builtin, node))

@@ -28,6 +28,11 @@ _VERSIONS: dict[str, dict[int, Needs]] = {
     "CAST": {7: _of(DType.BFLOAT16), 5: _of(DType.FLOAT16, DType.FLOAT64), 3: _of(DType.INT8)},
     "CONV_2D": {6: lambda node: node.inputs[0].shape[3] != node.inputs[1].shape[3]},
     "DEPTHWISE_CONV_2D": {2: lambda node: node.attrs["dilation"] != (1, 1)},
+    "DEQUANTIZE": {
+        6: lambda node: node.attrs["bits"] == 4,
+        5: lambda node: node.inputs[1].numel != 1,
+        2: _of(DType.INT8),
+    },
     "DIV": {2: _above_rank_4},
     "DYNAMIC_UPDATE_SLICE": {6: _of(DType.BFLOAT16), 3: _of(DType.FLOAT16), 2: _indexed_by(DType.INT64)},
     "FLOOR_DIV": {2: _of(DType.FLOAT32)},

@@ -87,4 +87,6 @@ def write_model(model: Model, file: BinaryIO, *, tflite: bool = False) -> None:
     }
     if exact := [place for source, place in sources.items() if source.needs_float32]:
         notes["float32"] = exact
+    if any(builtin == "DEQUANTIZE" for builtin, _ in codes):
+        notes["quantized"] = True
     write_container(file, flat, buffers, notes, TFLITE if tflite else CIRCLE)

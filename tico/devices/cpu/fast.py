@@ -8,6 +8,7 @@ from tico.devices.cpu.hoisting import hoisting
 from tico.devices.cpu.kernels import caches, layers, paged
 from tico.devices.cpu.kernels.control import bind_control
 from tico.devices.cpu.kernels.direct import bind_directly
+from tico.devices.cpu.quantized import fold_quantized_weights
 from tico.devices.cpu.schedule import Schedule
 from tico.ir import Builder, DType, Graph, Node, Op, Rewrite, Value, ops, rewrite
 from tico.rewrites.movement.merge_movement import merge_movement
@@ -63,6 +64,8 @@ _LAYERS = [
 
 def fast_schedule(graph: Graph, context: Context) -> Schedule:
     """`graph` is rewritten on the way."""
+    if context.weights.fit_in_memory:  # otherwise each call dequantises one weight at a time
+        fold_quantized_weights(graph, context.weights.dequantized)
     hoist = hoisting(_PACKING)
     rewrite(graph, [hoist, *_PATTERNS])
     rewrite(graph, [hoist, *_LAYERS, *caches.cache_rewrites(graph), *paged.paged_rewrites(graph)])

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tico.ir import Data, Model
+from tico.ir import Data, Model, ops
 from tico.ir.data import BytesData
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -61,12 +61,17 @@ class PackedWeights:
     def __init__(self, model: Model) -> None:
         self._model = model
         self._packed: WeakValueDictionary[Hashable, Packed] = WeakValueDictionary()
+        self.dequantized: WeakValueDictionary[Hashable, torch.UntypedStorage] = WeakValueDictionary()
 
     @cached_property
     def fit_in_memory(self) -> bool:
         """Whether copies would leave room. If not, weights are read where they are mapped, and can be paged out."""
         constants = (value.data for entry in self._model.entries.values() for value in entry.graph.constants())
-        return 3 * sum({data.key: data.nbytes for data in constants if data}.values()) <= memory_bytes()
+        sizes = {data.key: data.nbytes for data in constants if data}
+        for node in (node for entry in self._model.entries.values() for node in entry.graph.all_nodes()):
+            if node.op is ops.DEQUANTIZE and (codes := node.inputs[0].data):
+                sizes[codes.key] = node.output.nbytes
+        return 3 * sum(sizes.values()) <= memory_bytes()
 
     def packed(self, data: Data, layout: Hashable, pack: Callable[[Tensor], Tensor]) -> Packed:
         """The copy that `pack` makes of `data`, cached under `layout`."""

@@ -23,6 +23,7 @@ from tico.circle import write_model
 from tico.devices.backend import Observer, Options, Runner
 from tico.devices.cpu import CpuBackend
 from tico.devices.cpu.hoisting import hoisting
+from tico.devices.cpu.quantized import Storages, fold_quantized_weights
 from tico.devices.host import HostRunner
 from tico.devices.litert.watch import LARGEST, watched, why_refused
 from tico.errors import DeviceError, TicoWarning
@@ -94,6 +95,7 @@ class LiteRtRunner(HostRunner):
         super().__init__(graph)
         self._backend = backend
         known = graph.copy()
+        fold_quantized_weights(known, Storages())  # LiteRT would multiply by the scales in every call
         rewrite(known, [hoisting()])
         values = (x for each in known.graphs() for node in (*each.nodes, each.end) for x in node.inputs)
         self._has_empty = not all(value.numel for value in values)

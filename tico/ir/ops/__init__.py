@@ -14,6 +14,7 @@ from tico.ir.ops.indexing import *  # noqa: F403
 from tico.ir.ops.movement import *  # noqa: F403
 from tico.ir.ops.network import *  # noqa: F403
 from tico.ir.ops.paged import *  # noqa: F403
+from tico.ir.ops.quantized import *  # noqa: F403
 from tico.ir.ops.recurrent import RECURRENT as RECURRENT
 from tico.ir.ops.reduction import *  # noqa: F403
 from tico.ir.ops.spatial import *  # noqa: F403

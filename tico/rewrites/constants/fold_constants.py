@@ -3,6 +3,7 @@
 from tico.errors import ExportError, InputError
 from tico.ir import Data, Node, Rewriter, TensorData, Value, ops, rewrites
 from tico.ir.dims import is_static
+from tico.ir.quantized import comes_from_codes
 from tico.rewrites.constants.folding import recipes
 from tico.rewrites.constants.storing import evaluated
 
@@ -24,8 +25,14 @@ def _data(value: Value) -> Data:
     return value.data or TensorData(data.tensor().expand(value.static_shape))
 
 
+def _widens_scales(node: Node) -> bool:
+    if node.op is not ops.CAST or not node.inputs[0].dtype.is_half or node.inputs[0].rank < 2:
+        return False
+    return any(reader.op is ops.MUL and comes_from_codes(reader.inputs[0]) for reader in node.output.uses)
+
+
 def _keeps_file_small(node: Node) -> bool:
-    if node.op is ops.BROADCAST_TO:
+    if node.op in (ops.BROADCAST_TO, ops.DEQUANTIZE) or _widens_scales(node):
         return False
     if node.op is ops.RESHAPE and _data(node.inputs[0]).tensor().is_contiguous():
         return True  # the same bytes, which are stored once
