@@ -1,6 +1,7 @@
 """PyTorch's type promotion, and what else the converters of several families share."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -75,6 +76,12 @@ def combine(g: Builder, op: Op, a: Value, b: Value) -> Value:
     if a.dtype is DType.BOOL and op in _ON_BOOLEANS:
         return g.op(_ON_BOOLEANS[op], a, b)
     return g.cast(g.op(op, as_numbers(g, a), as_numbers(g, b)), a.dtype)
+
+
+def in_float32(g: Builder) -> Builder:
+    """Mark the rest of this call's arithmetic as too delicate for bfloat16, in which a device would otherwise do it."""
+    g.source = replace(g.source, needs_float32=True)
+    return g
 
 
 def is_nan(g: Builder, x: Value) -> Value:

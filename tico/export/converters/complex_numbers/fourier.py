@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
@@ -18,6 +17,7 @@ from tico.export.converters.complex_numbers.pairs import (
     pair,
     real_parts,
 )
+from tico.export.converters.promotion import in_float32
 from tico.export.registry import Converting, require
 from tico.ir import Builder, Data, Dim, DType, Value, ops
 from tico.ir.data import literal
@@ -93,7 +93,7 @@ def along_axis(g: Builder, z: Value | Complex, axis: int, size: Dim, count: Dim,
     """`count` bins of the transform of `z`, which is cut or filled up to `size`."""
     size = _fixed(size)
     # A spectrum has more range than bfloat16 has digits: rounding would bury weak bins under the strong ones' noise.
-    g.source = replace(g.source, needs_float32=True)
+    in_float32(g)
     z = each_part(z, partial(_cut, g), axis, size)
     return _transform(g, z, size, int(count), sign, size ** (-scaling / 2)).map(g.move_axis, -1, axis)
 

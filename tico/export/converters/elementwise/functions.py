@@ -117,11 +117,16 @@ _ERFC_EXPONENT = (
 )
 
 
+def scaled_erfc(g: Builder, x: Value, less: Value | float) -> Value:
+    """erfc(x) * exp(x * x - less) from 0 on, by the Chebyshev fit of Numerical Recipes, 6.2 (relative error 1.2e-7)."""
+    t = g.div(2, g.add(x, 2))
+    return g.mul(t, g.op(ops.EXP, g.sub(polynomial(g, t, _ERFC_EXPONENT), less)))
+
+
 @formula("erfc")
 def erfc(g: Builder, x: Value) -> Value:
-    """The Chebyshev fit of Numerical Recipes, 6.2 (relative error 1.2e-7). 1 - erf(x) would lose the tail."""
-    t = g.div(2, g.add(g.op(ops.ABS, x), 2))
-    tail = g.mul(t, g.op(ops.EXP, g.sub(polynomial(g, t, _ERFC_EXPONENT), g.mul(x, x))))
+    """1 - erf(x) would lose the tail."""
+    tail = scaled_erfc(g, g.op(ops.ABS, x), g.mul(x, x))
     return g.select(g.less(x, 0), g.sub(2, tail), tail)
 
 
