@@ -33,6 +33,8 @@ def shares_of_transformers(experts, dtype):
     for weight in module.parameters():
         weight.copy_(torch.randn(weight.shape[-2:]) / 32)
     with tempfile.TemporaryDirectory() as folder:
+        torch.save(module.state_dict(), checkpoint := Path(folder, "experts.pt"))
+        module.load_state_dict(torch.load(checkpoint, mmap=True), assign=True)  # both read their weights from a file
         exported(module, dtype).save(path := Path(folder, "experts.circle"))
         with tico.load(path, "cpu") as session:
             for count in (count for count in COUNTS if count <= MOST_ON_CPU[dtype]):

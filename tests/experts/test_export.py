@@ -52,8 +52,8 @@ def test_litert_runs_the_builtins():
         torch.testing.assert_close(session(tokens(7)), module(tokens(7)))
 
 
-def test_half_floats_round_as_in_transformers():
-    module, x = block("mixtral").bfloat16(), tokens(9).bfloat16()
+def test_half_floats_round_and_break_ties_as_in_transformers():
+    module, x = block("qwen3_moe", num_experts=128, num_experts_per_tok=8).bfloat16(), tokens(100).bfloat16()
     torch.testing.assert_close(tico.convert(module, (x,))(x), module(x))
 
 

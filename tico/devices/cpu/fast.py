@@ -5,7 +5,7 @@ from collections.abc import Callable
 from tico.devices.cpu.aliases import Aliases
 from tico.devices.cpu.binding import BoundKernel, Context
 from tico.devices.cpu.hoisting import hoisting
-from tico.devices.cpu.kernels import caches, layers, paged
+from tico.devices.cpu.kernels import caches, layers, paged, routers
 from tico.devices.cpu.kernels.control import bind_control
 from tico.devices.cpu.kernels.direct import bind_directly
 from tico.devices.cpu.quantized import fold_quantized_weights
@@ -32,6 +32,7 @@ _BINDERS: dict[Op, Callable[[Node, Context, Aliases], BoundKernel]] = {
     caches.UPDATE_STATE: caches.bind_update,
     caches.TRIMMED_ATTENTION: caches.bind_attention,
     caches.USED_PART: caches.bind_used_part,
+    ops.TOPK_V2: routers.bind_top_k,
     paged.FIND_ROWS: paged.bind_find_rows,
     paged.WRITE_ROWS: paged.bind_write_rows,
     paged.ATTEND: paged.bind_attend,
@@ -69,6 +70,6 @@ def fast_schedule(graph: Graph, context: Context) -> Schedule:
     hoist = hoisting(_PACKING)
     rewrite(graph, [hoist, *_PATTERNS])
     rewrite(graph, [hoist, *_LAYERS, *caches.cache_rewrites(graph), *paged.paged_rewrites(graph)])
-    aliases = Aliases(graph, allocating=_BINDERS.keys() - {caches.USED_PART})
+    aliases = Aliases(graph, allocating=_BINDERS.keys() - {ops.TOPK_V2, caches.USED_PART})
     calls = (_BINDERS.get(node.op, bind_directly)(node, context, aliases) for node in graph.nodes)
     return Schedule(graph, context, calls, aliases.owned_results())
