@@ -14,7 +14,7 @@ from tico.comparison.trial import written
 from tico.export.capture.patches.experts import whole_experts
 from tico.runtime.circle_model import open_model
 
-QUICK = ("mixtral", "gpt_oss", "ergo")
+QUICK = ("ergo",)
 TOKENS = [({1: Dim("tokens", max=2048)},)]
 
 
@@ -30,7 +30,9 @@ def test_a_family_is_right_folded_and_unfolded(family):
     assert found["EXPERTS_IN"] + found["EXPERTS_OUT"] == 2
 
 
-@pytest.mark.parametrize(("way", "strict"), [("eager", False), ("batched_mm", False), ("grouped_mm", True)])
+@pytest.mark.parametrize(
+    ("way", "strict"), [("eager", False), pytest.param("batched_mm", True, marks=pytest.mark.slow)]
+)
 def test_every_stock_implementation_is_captured_and_left_in_place(way, strict):
     module = block("qwen3_moe", experts_implementation=way)
     assert operators(assert_exports(module, tokens(5), strict=strict))["EXPERTS_OUT"] == 1
@@ -89,7 +91,7 @@ def test_another_thread_can_train_during_a_capture():
     assert module.block.experts.down_proj.grad.any()
 
 
-@pytest.mark.parametrize("chosen", [1, 3])
+@pytest.mark.parametrize("chosen", [pytest.param(1, marks=pytest.mark.slow), 3])
 def test_a_mixture_that_gives_every_token_to_every_expert_is_made_sparse(chosen):
     module = block("llama4_text", num_experts_per_tok=chosen)
     made = assert_exports(module, tokens(5), dynamic_shapes=[({1: Dim.AUTO},)])

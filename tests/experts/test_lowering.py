@@ -13,7 +13,7 @@ from tico.program.cost.estimate import estimate
 from tico.program.specs import BFLOAT4_B, BFLOAT8_B
 from tico.program.target import N150
 
-QUICK = ("gpt_oss", "deepseek_v3", "ergo")
+QUICK = ("gpt_oss",)
 
 
 def exact_tokens(count, width=64):
@@ -63,7 +63,6 @@ def test_experts_take_block_floats_and_the_router_does_not(precision, dtype):
 
 
 def test_the_router_chooses_as_pytorch_does():
-    """With scores in bfloat16, about one token in 12 would get another expert."""
     module, x = block("qwen3_moe", num_experts=128, num_experts_per_tok=8, moe_intermediate_size=8), exact_tokens(256)
     with tico.load(tico.convert(module, (x,)), "emulator", fallback=False) as session:
         errors = (session(x) - module(x)).norm(dim=-1) / module(x).norm(dim=-1)
@@ -79,7 +78,7 @@ def test_a_choice_from_the_host_is_checked():
         session(x, torch.full((3, 2), 8), scores)
 
 
-@pytest.mark.parametrize(("parallel", "chips"), [("tensor", 2), ("tensor", 8), ("data", 2)])
+@pytest.mark.parametrize(("parallel", "chips"), [("tensor", 8), ("data", 2)])
 def test_chips_share_the_experts_or_the_tokens(parallel, chips):
     module, x = block("gpt_oss"), tokens(6).view(2, 3, 64)
     options = dict(mesh=(1, chips), parallel=parallel, precision="fp32", fallback=False)

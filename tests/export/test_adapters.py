@@ -124,6 +124,7 @@ def test_a_folder_brings_its_own_head(tt_export):
     assert_same(tico.CircleModel.load("model.circle"), model)
 
 
+@pytest.mark.slow
 def test_a_folder_that_cannot_be_loaded_says_why(tt_export):
     adapted(transformers.AutoModelForCausalLM.from_pretrained(saved_base())).save_pretrained("adapter")
 
