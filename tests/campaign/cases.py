@@ -23,6 +23,8 @@ from tests.generation import paged_cases, tiny
 from tests.lowering import kernel_cases
 from tests.lowering.sizes.test_large import SMALLEST
 from tests.program.witness.test_witnesses import ROWS
+from tests.tasks.stored import stored
+from tests.tasks.tiny import TEXTS, picture
 from tests.zoo import ZOO
 from tico.devices.backend import Options
 from tico.devices.ttnn.backend import SimulatorBackend
@@ -191,6 +193,24 @@ def _experts(family, count, precision, device, confirmed, **options):
     return _model(mixtures.block(family), [x], precision, device, **options)
 
 
+def _task(name, device, confirmed):
+    """A stored file, in a bucket of one row and in one of eight."""
+    path, inputs = stored(name)[0], [picture()] * 3 if name == "classify_images" else TEXTS[:3]
+    calls = [(TEXTS[1], part) if name == "rerank" else (part,) for part in (inputs[-1:], inputs)]
+
+    def numbers(run):
+        answers = [run(*call) for call in calls]
+        if run.task != "classify":
+            return answers
+        by_label = [sorted(labels, key=lambda one: one["label"]) for answer in answers for labels in answer]
+        return [torch.tensor([one["score"] for one in labels]) for labels in by_label]
+
+    with tico.pipeline(path, "cpu") as run:  # the tests hold this to transformers
+        expected = numbers(run)
+    with _on(device) as checks, tico.pipeline(path, "simulator", fallback=False) as run:
+        return checks, _failure(numbers(run), expected, BOUNDS["bf16"])
+
+
 def _zoo(make, device, confirmed):
     """The first call of each kind that no earlier case has confirmed, with the model's own numbers."""
 
@@ -223,6 +243,7 @@ def all_cases(arch, scale=1):
     cases += [Case(f"limit/{name}", partial(_limit, case)) for name, case in kernel_cases.CASES.items()]
     cases += [Case(f"size/{name}", partial(_limit, case)) for name, (case, _) in SMALLEST.items()]
     cases += [Case(f"form/{name}", partial(_form, case)) for name, case in FORMS.items()]
+    cases += [Case(f"task/{name}", partial(_task, name)) for name in ("embed", "rerank", "classify_images")]
     cases.append(Case("generation/llama", _llama))
     cases += [Case(f"experts/{'/'.join(map(str, case))}", partial(_experts, *case)) for case in _MIXTURES]
     cases += [Case(f"generation/{name}", partial(_batch, *case)) for name, case in _BATCHES.items()]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 
 import tico
 from tests.tasks import tiny
@@ -98,6 +99,11 @@ def test_a_model_without_modules_is_pooled_as_in_sentence_transformers(tt_export
         ("bert", dict(problem_type="regression"), lambda row: row),
         ("gpt2", dict(bos_token_id=2, eos_token_id=3), lambda row: row.softmax(0)),
         (
+            "t5",
+            dict(d_ff=32, num_layers=1, d_kv=32, eos_token_id=3, decoder_start_token_id=0),
+            lambda row: row.softmax(0),
+        ),
+        (
             "bart",
             dict(decoder_layers=1, decoder_attention_heads=1, encoder_ffn_dim=32, decoder_ffn_dim=32, init_std=0.2)
             | dict(pad_token_id=0, bos_token_id=2, eos_token_id=3, decoder_start_token_id=3),
@@ -113,6 +119,36 @@ def test_kinds_of_text_classifier(tt_export, kind, changes, activation):
     for text, labels in zip(tiny.TEXTS, answers(tiny.TEXTS)):
         ranked = sorted(zip(activation(alone(model, tokens, text)).tolist(), tiny.LABELS), reverse=True)
         assert_labels(labels, [{"label": label, "score": score} for score, label in ranked])
+
+
+@pytest.mark.slow
+def test_an_adapter_with_a_head_of_its_own(tt_export):
+    peft = pytest.importorskip("peft")
+    tiny.text_model(Path("base"))
+    base = transformers.AutoModelForSequenceClassification.from_pretrained("base", num_labels=3)
+    model = peft.get_peft_model(base, peft.LoraConfig(task_type="SEQ_CLS", init_lora_weights=False)).eval()
+    model.save_pretrained(FOLDER)
+    export(tt_export, "classify")
+    scores = alone(model, tiny.tokenizer(), tiny.TEXTS[1]).softmax(0).sort(descending=True)
+    expected = [{"label": f"LABEL_{place}", "score": score} for score, place in zip(*(x.tolist() for x in scores))]
+    assert_labels(answers(tiny.TEXTS[1]), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [("--dtype", "bfloat16"), ("--dtype", "float16"), ("--precision", "auto")])
+def test_other_number_formats(tt_export, flags):
+    tiny.embedder(FOLDER)
+    assert "Warning" not in export(tt_export, "embed", *flags).stderr
+    assert torch.cosine_similarity(answers(tiny.TEXTS), torch.tensor(stored("embed")[1]["default"])).min() > 0.999
+
+
+@pytest.mark.slow
+def test_a_classifier_of_grey_images(tt_export):
+    model = tiny.image_classifier(FOLDER, channels=1)
+    export(tt_export, "classify")
+    grey = tiny.picture().convert("L")
+    pixels = transformers.AutoImageProcessor.from_pretrained(FOLDER)(grey, return_tensors="pt")
+    assert answers(tiny.picture())[0]["score"] == pytest.approx(model(**pixels).logits.softmax(1).max().item(), 1e-5)
 
 
 @pytest.mark.slow

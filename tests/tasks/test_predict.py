@@ -57,6 +57,8 @@ PHOTOGRAPHS = {
     "16-bit PNG": lambda: (saved(DEEP), GREY),
     "16-bit TIFF": lambda: (saved(DEEP, "TIFF"), GREY),
     "16-bit PGM": lambda: (saved(DEEP, "PPM"), GREY),
+    "8 bits in 32": lambda: (saved(GREY.convert("I"), "TIFF"), GREY),
+    "broken EXIF": lambda: (saved(picture(), "JPEG", exif=b"Exif\0\0junk", quality=100, subsampling=0), picture()),
     "float TIFF": lambda: (saved(Image.fromarray(np.asarray(GREY) / np.float32(255)), "TIFF"), GREY),
     "CMYK JPEG": lambda: (saved(picture().convert("CMYK"), "JPEG", quality=100), picture()),
     "CMYK TIFF": lambda: (saved(picture().convert("CMYK"), "TIFF"), picture()),
@@ -90,7 +92,7 @@ def test_broken_images_are_named_and_the_others_answered(tt_export):
         "page.jpg": b"<!doctype html>",
         "program.eps": saved(picture(), "EPS"),
         "strip.png": saved(Image.new("L", (3000, 1))),
-        "depths.tiff": saved(Image.new("F", (9, 9), 70.0), "TIFF"),
+        "depths.tiff": saved(Image.new("F", (9, 9), 700.0), "TIFF"),
         "bitmap.jpg": saved(picture(), "BMP"),
     }
     for name, content in files.items():

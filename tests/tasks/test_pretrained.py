@@ -79,7 +79,9 @@ def test_scores(exported):
     peer = pytest.importorskip("sentence_transformers").CrossEncoder(MODELS["msmarco"][1])
     expected = peer.predict([(QUERY, text) for text in TEXTS], batch_size=1, convert_to_tensor=True)
     cpu, emulator = on_cpu_and_emulator(exported("msmarco"), QUERY, TEXTS)
-    print("msmarco largest error on cpu and the emulator:", [float((x - expected).abs().max()) for x in (cpu, emulator)])
+    print(
+        "msmarco largest error on cpu and the emulator:", [float((x - expected).abs().max()) for x in (cpu, emulator)]
+    )
     torch.testing.assert_close(cpu, expected, atol=1e-4, rtol=0)
     torch.testing.assert_close(emulator, expected, atol=0.2, rtol=0)
     assert emulator.topk(3).indices.tolist() == expected.topk(3).indices.tolist()

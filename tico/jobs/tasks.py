@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from collections.abc import Collection
 from contextlib import redirect_stdout, suppress
 from typing import Any
@@ -77,10 +78,12 @@ def save_for_task(
 
 def task_advice(name: str) -> str:
     """After a plain export, a line about the task that fits the model, if one does."""
-    if _is_pretrained(name):
-        pretrained = Pretrained(name.removeprefix("hf:"))
-        for task in map(task_class, TASKS):
-            with suppress(Exception):  # the export is done, and must not fail over a hint
+    pretrained = Pretrained(name.removeprefix("hf:"))
+    # The export is done, and must not fail or warn over a hint. An adapter would have to be loaded again.
+    with suppress(Exception), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        if _is_pretrained(name) and not pretrained.base:
+            for task in map(task_class, TASKS):
                 if task.fits(pretrained):
                     return f"This file takes and gives arrays. With --task {task.name}, it {task.purpose}."
     return ""

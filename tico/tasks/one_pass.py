@@ -159,7 +159,18 @@ class Logits(torch.nn.Module):
         self, input_ids: Any = None, attention_mask: Any = None, token_type_ids: Any = None, pixel_values: Any = None
     ) -> dict[str, Tensor]:
         text = those_given(input_ids=input_ids, attention_mask=attention_mask, token_type_ids=token_type_ids)
+        if self.model.config.is_encoder_decoder and hasattr(self.model, "classification_head"):
+            return {"logits": self._at_the_last_end(text).float()}
         return {"logits": self.model(**text or {"pixel_values": pixel_values}).logits.float()}
+
+    def _at_the_last_end(self, text: dict[str, Tensor]) -> Tensor:
+        """BART and T5 classify the vector of the last end token, and pick it in a way that has no fixed shape."""
+        model, ids = self.model, text["input_ids"]
+        shifted = {"decoder_input_ids": model._shift_right(ids)} if hasattr(model, "_shift_right") else {}
+        vectors = model.base_model(**text, **shifted)[0]
+        ends = (ids == model.config.eos_token_id) * torch.arange(1, ids.shape[1] + 1)
+        is_last = ends == ends.amax(1, keepdim=True)
+        return model.classification_head((vectors * is_last[:, :, None].to(vectors.dtype)).sum(1))
 
 
 def those_given(**inputs: Tensor | None) -> dict[str, Tensor]:

@@ -64,7 +64,7 @@ class Pipeline:
         an answer or an error for each input.
         """
         items, is_lone = self._task.items(*inputs)
-        answers = answer_all(self._task, items, options, lambda place: _name(items[place], place, is_lone))
+        answers = answer_all(self._task, items, options, lambda place: self._name(items[place], place, is_lone))
         if errors := [str(answer) for answer in answers if isinstance(answer, TicoError)]:
             if is_lone:
                 raise answers[0]
@@ -91,14 +91,15 @@ class Pipeline:
     def __repr__(self) -> str:
         return f"<tico.Pipeline for {self.task} on {self.device}>"
 
+    def _name(self, item: Any, place: int, is_lone: bool) -> str:
+        if isinstance(item, os.PathLike) or (isinstance(item, str) and not self._task.takes_text):
+            return os.fspath(item)
+        return "The input" if is_lone else f"Input {place}"
+
 
 def task_of(opened: Pipeline) -> Task:
     """What lies behind a user's Pipeline, for the parts of tt-export that build on it."""
     return opened._task
-
-
-def _name(item: Any, place: int, is_lone: bool) -> str:
-    return os.fspath(item) if isinstance(item, os.PathLike) else "The input" if is_lone else f"Input {place}"
 
 
 def _named(error: TicoError, name: str) -> TicoError:

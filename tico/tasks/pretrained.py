@@ -50,14 +50,35 @@ class Pretrained:
         except Exception as error:
             raise cannot_load(what, error, advice) from error
 
-    def load(self, kind: Any, **options: Any) -> Any:
+    def load(self, kind: Any, *files: str, **options: Any) -> Any:
+        """An adapter that has none of `files` takes them from its base model."""
+        if self.base and not any(map(self.file, files)):
+            return kind.from_pretrained(self.base, trust_remote_code=False, **options)
         return kind.from_pretrained(self.name, subfolder=self.subfolder, trust_remote_code=False, **options)
 
     def refusal(self, task: str, why: str) -> ExportError:
         return ExportError(f"Cannot export {self.name} with --task {task}: {why}.")
 
     @cached_property
+    def base(self) -> str | None:
+        """The model that it adapts, if it is an adapter."""
+        from tico.loading.adapters import base_of
+
+        with self.loading(self.name):
+            return base_of(self.name)
+
+    @cached_property
+    def _adapted(self) -> Any:
+        from tico.loading.hub import load_pretrained
+
+        model = load_pretrained(self.name, self.dtype)[0]
+        model.config.architectures = [type(model).__name__]  # the adapter may have brought another head
+        return model
+
+    @cached_property
     def config(self) -> Any:
+        if self.base:
+            return self._adapted.config
         with self.loading(self.name) as transformers:
             return self.load(transformers.AutoConfig)
 
@@ -70,11 +91,14 @@ class Pretrained:
         from tico.loading.checkpoints import load_weights
         from tico.loading.hub import for_export
 
-        with self.loading(self.name) as transformers:
-            model, found = self.load(
-                getattr(transformers, auto_class), dtype=self.dtype or "auto", output_loading_info=True
-            )
-        missing = sorted(key for key in found["missing_keys"] if set(key.split(".")).isdisjoint(unused))
+        missing = []
+        if self.base:
+            model = self._adapted.base_model if auto_class == "AutoModel" else self._adapted
+        else:
+            with self.loading(self.name) as transformers:
+                kind = getattr(transformers, auto_class)
+                model, found = self.load(kind, dtype=self.dtype or "auto", output_loading_info=True)
+            missing = sorted(key for key in found["missing_keys"] if set(key.split(".")).isdisjoint(unused))
         if self.weights:
             load_weights(model, self.weights)
         elif missing:
@@ -89,7 +113,7 @@ class Pretrained:
 
     def tokenizer(self) -> Any:
         with self.loading(f"the tokenizer of {self.name}", "Save one beside the model.") as transformers:
-            tokenizer = self.load(transformers.AutoTokenizer)
+            tokenizer = self.load(transformers.AutoTokenizer, "tokenizer_config.json")
             if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes of a folder that has none
                 raise ValueError("it has no vocabulary")
         if not hasattr(tokenizer, "backend_tokenizer"):

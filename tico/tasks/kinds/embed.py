@@ -37,7 +37,8 @@ class Embedder(nn.Module):
 
 def _encoder(pretrained: Pretrained) -> Any:
     if "t5" in pretrained.config.model_type:
-        return pretrained.model("AutoModelForTextEncoding")
+        model = pretrained.model("AutoModelForTextEncoding")
+        return model.get_encoder() if hasattr(model, "decoder") else model  # an adapter comes with the whole model
     if pretrained.config.is_encoder_decoder:
         raise pretrained.refusal("embed", "it is an encoder-decoder, and of those only T5's encoder is supported")
     model = pretrained.model("AutoModel", unused=("pooler",))

@@ -44,10 +44,10 @@ def _pillow() -> Any:
 
 
 def _in_8_bits(image: Any) -> Any:
-    """Pillow's own conversion would clip all above 255 to white."""
-    values, top = np.asarray(image), 1 if image.mode == "F" else 65535
-    if not 0 <= values.min() <= values.max() <= top:
-        raise ValueError(f"its values are not from 0 to {top}, so black and white are unknown")
+    """Pillow's own conversion would clip all above 255 to white. A wide format may also hold just 8 bits."""
+    values, tops = np.asarray(image), (1, 255) if image.mode == "F" else (255, 65535)
+    if (top := next((top for top in tops if 0 <= values.min() <= values.max() <= top), None)) is None:
+        raise ValueError(f"its values are not from 0 to {tops[-1]}, so black and white are unknown")
     return _pillow().fromarray((values * np.float32(255 / top)).round().astype(np.uint8))
 
 
@@ -151,7 +151,7 @@ class Processing:
         _pillow()
         with pretrained.loading(f"the image processor of {pretrained.name}", "Save one beside the model.") as library:
             choice = {"backend": "pil"} if hasattr(library, "ViTImageProcessorPil") else {"use_fast": False}
-            self._processor = pretrained.load(library.AutoImageProcessor, **choice)
+            self._processor = pretrained.load(library.AutoImageProcessor, "preprocessor_config.json", **choice)
         self._name = type(self._processor).__name__.partition("ImageProcessor")[0]
         config = getattr(model.config, "vision_config", model.config)
         self._channels, self._dtype = getattr(config, "num_channels", 3), model.dtype

@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tico.errors import FileFormatError, InputError, TicoWarning
+from tico.errors import ExportError, FileFormatError, InputError, TicoWarning
 from tico.ir import DType, Model
 from tico.support.files import map_file
+from tico.support.user_code import cause_of
 from tico.tasks.buckets import Buckets, for_texts
 from tico.tasks.one_pass import Parts
 from tico.tasks.registry import TOPIC
@@ -228,9 +229,15 @@ class Tokenizing:
 
     def _ignores_padding(self, module: torch.nn.Module, rows: list[dict[str, Tensor]], batch: dict[str, Any]) -> bool:
         """A model that mixes neighbouring tokens, as by a convolution, sees the padding through its mask."""
-        with torch.no_grad():
-            (together,) = module(**batch).values()
-            alone = torch.cat([result for row in rows for result in module(**row).values()])
+        try:
+            with torch.no_grad():
+                (together,) = module(**batch).values()
+                alone = torch.cat([result for row in rows for result in module(**row).values()])
+        except Exception as error:
+            raise ExportError(
+                f"In PyTorch, {type(self._model).__name__} fails on what its tokenizer gives ({cause_of(error)}). "
+                "A model that needs other inputs can be exported without --task."
+            ) from error
         if (together - alone).norm() <= max(3e-5, 8 * torch.finfo(self._model.dtype).eps) * alone.norm():
             return True
         warnings.warn(
