@@ -66,7 +66,7 @@ def test_the_router_chooses_as_pytorch_does():
     module, x = block("qwen3_moe", num_experts=128, num_experts_per_tok=8, moe_intermediate_size=8), exact_tokens(256)
     with tico.load(tico.convert(module, (x,)), "emulator", fallback=False) as session:
         errors = (session(x) - module(x)).norm(dim=-1) / module(x).norm(dim=-1)
-    assert (errors > 0.05).sum() <= 5
+    assert errors.max() < 0.05  # with a router in bfloat16, four tokens are further off
 
 
 def test_a_choice_from_the_host_is_checked():
