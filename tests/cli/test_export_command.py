@@ -121,9 +121,9 @@ def test_a_pt2_with_other_weights(tt_export):
 
 
 def test_errors_show_the_users_line_and_a_traceback_only_with_debug(tt_export):
-    name = write(NET.replace("super().forward(x)", "x.nonzero(), torch.rand_like(x)"))
+    name = write(NET.replace("super().forward(x)", "x.histc(), torch.rand_like(x)"))
     error = tt_export(name, "--input", "x=4", "-o", "m.circle", status=2).stderr
-    assert "aten.nonzero" in error and "aten.rand_like" in error and "model.py:8: return x.nonzero()" in error
+    assert "aten.histc" in error and "aten.rand_like" in error and "model.py:8: return x.histc()" in error
     with pytest.raises(tico.ExportError):
         tt_export(name, "--input", "x=4", "-o", "m.circle", "--debug")
     assert "model.py:3: size = 1 / 0" in tt_export(write("size = 1 / 0"), "-o", "m.circle", status=2).stderr

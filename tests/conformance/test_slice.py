@@ -27,7 +27,7 @@ def test_an_entry_that_the_page_lists_as_passing_passes(name):
 
 
 def test_a_refusal_has_a_reason():
-    outcome = run_entry(entries()["nonzero"], most=2)
+    outcome = run_entry(entries()["bincount"], most=2)
     assert outcome.status == "refused"
     assert "depends on the values in a tensor" in outcome.refusals[0]
 

@@ -192,19 +192,19 @@ def test_auto_says_which_device_it_took(capsys):
 
 
 def helper(x):
-    return torch.fft.rfft(x).abs()
+    return torch.histc(x).abs()
 
 
 def test_one_error_lists_every_unsupported_operator_with_its_line():
     def unsupported(x):
         noise = torch.rand_like(x)
-        return helper(x + noise), x.nonzero()
+        return helper(x + noise), x.long().bincount()
 
     with pytest.raises(tico.ExportError) as caught:
         tico.convert(Function(unsupported), (torch.randn(8),))
     line = unsupported.__code__.co_firstlineno + 1
     assert f"test_interface.py:{line}: noise = torch.rand_like(x)" in str(caught.value)
-    assert "return torch.fft.rfft(x).abs()" in str(caught.value) and "aten.nonzero" in str(caught.value)
+    assert "return torch.histc(x).abs()" in str(caught.value) and "aten.bincount" in str(caught.value)
 
 
 def test_a_branch_on_data_is_explained_with_its_line():

@@ -6,7 +6,7 @@ from torch import nn
 from torch.export import Dim
 
 import tico
-from tests.support import Function
+from tests.support import Function, assert_exports, operators
 
 slow = pytest.mark.slow
 
@@ -114,13 +114,12 @@ def test_a_counter_writes_its_own_row():
 @pytest.mark.parametrize(
     "lines",
     [
-        "x[x > 0] = y[y > 0]",
+        "x[x > 0] = y.flip(0)[x.flip(0) > 0]",
         "x[x > 0] = x[x > 0].softmax(0)",
         pytest.param("x[x > 0] = x[x > 0].flip(0)", marks=slow),
         pytest.param("x[x > 0] = x[x > 0].cumsum(0)", marks=slow),
         pytest.param("x = x[x > 0] * 2", marks=slow),
     ],
 )
-def test_rows_that_meet_other_rows_are_refused(lines):
-    with pytest.raises(tico.ExportError, match="depends on the values"):
-        tico.convert(module_of(lines), inputs())
+def test_rows_that_meet_other_rows_are_really_selected(lines):
+    assert "SCATTER_ND" in operators(assert_exports(module_of(lines), *inputs()))

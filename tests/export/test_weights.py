@@ -88,7 +88,7 @@ def test_large_constants_are_folded_in_parts():
 def test_the_garbage_collector_is_left_as_it_was():
     before = gc.get_threshold()
     with pytest.raises(tico.ExportError):
-        tico.convert(Function(torch.nonzero), (torch.randn(3),))
+        tico.convert(Function(torch.histc), (torch.randn(3),))
     assert gc.get_threshold() == before
 
 

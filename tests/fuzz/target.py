@@ -10,6 +10,7 @@ import torch
 from tico import CircleModel, TicoError, load
 from tico.circle import read_model
 from tico.circle.reading.memory import peak_bytes
+from tico.ir import ops
 from tico.ir.dims import as_linear, substitute
 from tico.jobs.describe import describe_model
 from tico.lowering import lower
@@ -47,7 +48,8 @@ def _run(model, name, graph, inputs):
     with load(alone, "cpu", timeout=_LOOP_SECONDS) as session:
         session(**{p.name: unflatten(p.tree, inputs) for p in entry.parameters})
         for tensor, value in zip(loaded_model(session).run(entry, inputs), graph.outputs, strict=True):
-            assert (tensor.shape, tensor.dtype) == (value.shape, value.dtype.to_torch()), "a result of another type"
+            shape = tuple(map(max, tensor.shape, value.shape)) if value.made_by(ops.TRIM) else tensor.shape
+            assert (shape, tensor.dtype) == (value.shape, value.dtype.to_torch()), "a result of another type"
 
 
 def exercise(content, fold=True):

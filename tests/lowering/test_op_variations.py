@@ -15,7 +15,7 @@ def tensor(*shape, dtype="float32"):
 ROWS = [
     {"op": "aten.cat.default", "args": [[tensor(2, 3), tensor(2, 5)], 1], "kwargs": {}},
     {"op": "aten.add.Tensor", "args": [tensor(2, dtype="int64"), 2**40], "kwargs": {}},
-    {"op": "aten.nonzero.default", "args": [tensor(4)], "kwargs": {}},
+    {"op": "aten.histc.default", "args": [tensor(4)], "kwargs": {}},
 ]
 
 

@@ -267,7 +267,7 @@ def test_every_core_operator_for_inference_is_converted_or_decomposed():
     names = (name.removeprefix("aten::") for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::"))
     core = {op for op in overloads(" ".join(names)) if torch.Tag.core in op.tags and not op._schema.is_mutable}
     missing = core - CONVERTERS.keys() - decomposition_table().keys()
-    excused = r"backward|_fft_|\.rand|nonzero|_local_scalar_dense|\.sym_"  # the importer itself reads sizes
+    excused = r"backward|_fft_|\.rand|_local_scalar_dense|\.sym_"  # the importer itself reads sizes
     assert len(core) > 150
     assert sorted(str(op) for op in missing if not re.search(excused, str(op))) == []
 

@@ -11,6 +11,7 @@ OWN = {
     "ttnn.from_torch": lambda data, dtype, layout: rounded(data.clone(), dtype),
     "ttnn.to_device": lambda tensor, device, memory_config: tensor,
     "ttnn.to_torch": lambda tensor: tensor.clone(),
+    "ttnn.typecast": rounded,
     "ttnn.copy": lambda source, target: target.copy_(source),
 }
 

@@ -1,4 +1,4 @@
-"""Write the stored files with branches and loops: `python -m tests.stored.make_forms`.
+"""Write the stored files with branches, loops and selections: `python -m tests.stored.make_forms`.
 
 A file that exists is never written again.
 """
@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 import tico
-from tests.forms import control_cases
+from tests.forms import control_cases, size_cases
 from tests.stored.make_features import store
 
 
@@ -23,6 +23,8 @@ FILES = {
     "nested": control_cases.branch_in_a_loop,
     "dynamic_control": control_cases.dynamic_sizes,
     "recurrence": recurrence,
+    "selection": size_cases.detections,
+    "checked": size_cases.largest_and_all,
 }
 
 if __name__ == "__main__":

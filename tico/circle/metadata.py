@@ -44,6 +44,7 @@ _ENTRY = {
     "state": [str],
     **_OPERATORS,
     "halves?": {"inputs": [(_is_index, _is_dtype)], "outputs": [(_is_index, _is_dtype)]},
+    "trimmed?": [_is_index],
     "defaults?": [(_is_index, _is_bit)],
 }
 _GENERATION = {
@@ -86,7 +87,7 @@ NOTES_FORM = {
     },
 }
 
-_SINCE_VERSION = {"subgraphs": 2, "defaults": 2, "float32": 2, "fast": 2, "zeros": 2, "task": 2, "quantized": 2}
+_SINCE_VERSION = dict.fromkeys(("subgraphs", "trimmed", "defaults", "float32", "fast", "zeros", "task", "quantized"), 2)
 """The keys that change what a call gives. An earlier release would pass them over."""
 
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))

@@ -17,12 +17,16 @@ from tico.export.capture.sources import package_behind, source_of
 from tico.export.conditions import conditions_of
 from tico.export.control import CONTROL, as_flag
 from tico.export.converters.complex_numbers import pairs
-from tico.export.registry import CONVERTERS, Converting, Unsupported, dtype_of, require
+from tico.export.registry import CONVERTERS, Unsupported, aten, dtype_of, require
 from tico.export.signature import constant, parameters_of, tensor_names, to_tree
+from tico.export.sizes.binding import bind_number, bind_shape
+from tico.export.sizes.counts import Counting
+from tico.export.sizes.padder import NotPaddable
+from tico.export.sizes.rules import without_counts
+from tico.export.sizes.selecting import selecting_converter
 from tico.export.snapshots import Snapshots
 from tico.export.symbols import DATA_DEPENDENT, Symbols
 from tico.ir import (
-    Builder,
     Data,
     DType,
     DynamicDimension,
@@ -40,15 +44,21 @@ from tico.ir.data import storage_key
 from tico.ir.ops.declare import same_shape
 from tico.ir.rewrite import set_origin
 from tico.passes.core.editing import stored_tensor
+from tico.passes.keep_numbers_in_tensors import READS_NUMBER
 from tico.support.arguments import as_tuple
 from tico.support.user_code import library_advice
 
 _REFUSALS = (Unsupported, DynamicDimension, GraphError)
+_MOVES_PARTS = (aten.index, aten.slice, aten.masked_select)
 _STATE_CHANGES = ("BUFFER_MUTATION", "PARAMETER_MUTATION")
 
 
 class _Missing:
     """The result of a call that was refused, where not even its type is known."""
+
+
+class _Number:
+    """A number that is converted only where a tensor depends on it, since only there a refusal matters."""
 
 
 class _FollowsRefusal(Exception):
@@ -58,7 +68,8 @@ class _FollowsRefusal(Exception):
 class _Importer:
     def __init__(self, program: ExportedProgram, snapshots: Snapshots) -> None:
         self.program, self.snapshots = program, snapshots
-        self.g = Converting()
+        self.g = Counting()
+        self.callers: dict[Source, fx.Node] = {}
         self.symbols = Symbols(program)
         self.values: dict[fx.Node, Any] = {}
         self.refusals: list[tuple[fx.Node, str]] = []
@@ -116,20 +127,21 @@ class _Importer:
         value = self.values[item] if isinstance(item, fx.Node) else item
         if value is _Missing:
             raise _FollowsRefusal
-        if isinstance(value, Unsupported):
-            raise value
-        return value
+        return self.number(item.meta["val"]) if value is _Number else value
 
     def call(self, node: fx.Node) -> Any:
         fake: Any = node.meta.get("val")
         if node.target is operator.getitem:
             return self.argument(node.args[0])[node.args[1]]
         if isinstance(fake, torch.SymInt | torch.SymFloat | torch.SymBool | int | float):
-            return self.number(fake)
+            if node.target in READS_NUMBER:
+                self.g.source = source_of(node)
+                bind_number(self.g, self.symbols, fake, self.argument(node.args[0]))
+            return _Number
         target: Any = node.target
         if isinstance(target, torch._ops.HigherOrderOperator) and target.name() in CONTROL:
             self.g.call, self.g.source = node, source_of(node)
-            return CONTROL[target.name()](self.g, self.nested, *map(self.operand_of_control, node.args))
+            return CONTROL[target.name()](self.g, self.symbols, self.nested, *map(self.operand_of_control, node.args))
         if target not in CONVERTERS:
             raise Unsupported(why_missing(target))
         args, kwargs = [], {}
@@ -143,6 +155,9 @@ class _Importer:
                 args.append(self.argument(item))
         several = isinstance(fake, list | tuple)
         self.g.call, self.g.source = node, self.source(node, args)
+        self.callers[self.g.source] = node
+        if (selecting := selecting_converter(node)) is not None:
+            return self.selected(selecting, fake, args, kwargs)
         self.g.results = [self.type_of(x) if isinstance(x, Tensor) else None for x in as_tuple(fake)]
         made = pairs.converter_of(node)(self.g, *args, **kwargs)
         for place, (value, expected) in enumerate(zip(made if several else [made], self.g.results, strict=True)):
@@ -154,6 +169,17 @@ class _Importer:
                 if not fits:
                     raise Unsupported(f"PyTorch gives {expected}, and its converter {getattr(value, 'type', value)}")
         return made
+
+    def selected(self, converter: Callable[..., Any], fake: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        """The result of an operator that makes new counts."""
+        if isinstance(args[0], pairs.Complex):
+            require(self.g.call.target.overloadpacket in _MOVES_PARTS, "it takes no complex numbers")  # type: ignore[union-attr]
+            return args[0].map(lambda part: self.selected(converter, fake, [part, *args[1:]], kwargs))
+        made = converter(self.g, *args, **kwargs)
+        if isinstance(made, Value):
+            return bind_shape(self.g, self.symbols, fake, made)
+        wanted = (self.g.wanted(place) for place in range(len(made)))
+        return [bind_shape(self.g, self.symbols, *pair) if next(wanted) else None for pair in zip(fake, made)]
 
     def operand_of_control(self, item: Any) -> Any:
         """A test of dynamic sizes is a tensor there."""
@@ -168,25 +194,22 @@ class _Importer:
         module = next(weights, "").rpartition(".")[0] if node.graph is not self.program.graph else ""
         return replace(source, module=module) if module else source
 
-    def nested(self, g: Builder, module: fx.GraphModule, operands: Sequence[Any]) -> Sequence[Any]:
-        outer, self.g = self.g, Converting(g.source)
-        self.g.nodes = g.nodes
+    def nested(self, g: Counting, module: fx.GraphModule, operands: Sequence[Any]) -> Sequence[Any]:
+        outer, self.g, refusals = self.g, g, len(self.refusals)
         try:
             self.values.update(zip(module.graph.find_nodes(op="placeholder"), operands, strict=True))
             self.convert_calls(module.graph)
+            if len(self.refusals) > refusals:
+                raise _FollowsRefusal
             return list(map(self.operand_of_control, as_tuple(module.graph.output_node().args[0])))
         finally:
             self.g = outer
 
     def number(self, fake: Any) -> Any:
-        """Convert a number. A refusal is returned and not raised: it only matters if a tensor depends on the number."""
-        try:
-            if isinstance(fake, int | float | torch.SymInt):
-                return self.symbols.dim(fake) if isinstance(fake, torch.SymInt) else fake
-            known = not torch.fx.experimental.symbolic_shapes.free_unbacked_symbols(fake)
-            return Unsupported("it computes a float or a bool from a dynamic size" if known else DATA_DEPENDENT)
-        except Unsupported as refusal:
-            return refusal
+        if isinstance(fake, int | float | torch.SymInt):
+            return self.symbols.dim(fake) if isinstance(fake, torch.SymInt) else fake
+        known = not torch.fx.experimental.symbolic_shapes.free_unbacked_symbols(fake)
+        raise Unsupported("it computes a float or a bool from a dynamic size" if known else DATA_DEPENDENT)
 
     def stand_in(self, fake: Any) -> Any:
         """A placeholder for a refused call's result, so that conversion goes on and finds every refusal."""
@@ -202,8 +225,12 @@ class _Importer:
             self.values[node] = make(node)
         except (*_REFUSALS, _FollowsRefusal) as refusal:
             if not isinstance(refusal, _FollowsRefusal):
-                self.refusals.append((node, str(refusal)))
+                is_inside = isinstance(refusal, NotPaddable)
+                self.refusals.append(self.unpadded(refusal, node) if is_inside else (node, str(refusal)))
             self.values[node] = self.stand_in(node.meta.get("val"))
+
+    def unpadded(self, refusal: Any, otherwise: fx.Node) -> tuple[fx.Node, str]:
+        return self.callers.get(refusal.node.source, otherwise), str(refusal)
 
     def convert_calls(self, graph: fx.Graph) -> None:
         for node in graph.nodes:
@@ -251,8 +278,12 @@ class _Importer:
         names += [f"written:{self.inputs[name].name}" for name in written]
         numbers = {name: place for place, name in enumerate(self.inputs)}
         places = {numbers[name]: len(outputs) + i for i, name in enumerate(written)}
-        state = {name: (before, after[name]) for name, before in self.state.items()}
-        graph = Graph(inputs, self.g.nodes, [*outputs, *written.values()], state)
+        try:
+            nodes, results = without_counts(self.g, [*outputs, *written.values(), *map(after.__getitem__, self.state)])
+        except NotPaddable as refusal:
+            raise ExportError(_listing([self.unpadded(refusal, end)])) from refusal
+        count = len(results) - len(self.state)
+        graph = Graph(inputs, nodes, results[:count], dict(zip(self.state, zip(self.state.values(), results[count:]))))
         return Entry(graph, parameters, result, names, places, conditions_of(self.program, self.symbols))
 
     def assigned(self, old: Value, new: Value) -> Value:

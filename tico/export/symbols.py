@@ -1,7 +1,8 @@
 """From torch's symbolic integers to dimensions."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import reduce
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from torch.export import ExportedProgram
 
 from tico.export.registry import Unsupported, require
-from tico.ir import Dim
+from tico.ir import Dim, Value
 from tico.ir.dims import ceildiv, floordiv, maximum, minimum, product, surely_at_most, symbol
 
 DATA_DEPENDENT = "a shape or a Python number here depends on the values in a tensor"
@@ -45,6 +46,9 @@ class Symbols:
     def __init__(self, program: ExportedProgram) -> None:
         self._ranges = program.range_constraints
         self._known: dict[Any, Dim] = {}
+        self._counted: dict[Any, Dim] = {}
+        """For torch's unbacked symbols, whose numbers come from tensors."""
+        self.floats: dict[Any, Value] = {}
 
     def declare(self, size: int | torch.SymInt) -> Dim:
         """A dimension of an input. Only these bring new symbols."""
@@ -58,15 +62,35 @@ class Symbols:
             self._known[free] = symbol(f"s{len(self._known)}", low, high)
         return self.dim(size)
 
+    def is_new(self, expr: Any) -> bool:
+        """Whether it is an unbacked symbol that stands for nothing yet."""
+        return expr.is_Symbol and expr not in self._known and expr not in self._counted
+
+    def bind(self, unbacked: Any, dim: Dim) -> None:
+        self._counted[unbacked] = dim
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """What is bound inside a branch or a loop means nothing outside."""
+        outer = self._counted, self.floats
+        self._counted, self.floats = dict(self._counted), {}
+        try:
+            yield
+        finally:
+            self._counted, self.floats = outer
+
+    def can_express(self, size: torch.SymInt) -> bool:
+        return not any(map(self.is_new, size.node.expr.free_symbols))
+
     def dim(self, size: int | torch.SymInt) -> Dim:
         return size if isinstance(size, int) else self.expression(size.node.expr)
 
     def expression(self, expr: Any) -> Dim:
         if expr.is_Integer:
             return int(expr)
-        if expr in self._known:
-            return self._known[expr]
-        if expr.free_symbols - self._known.keys():
+        if expr in self._known or expr in self._counted:
+            return self._known[expr] if expr in self._known else self._counted[expr]
+        if any(map(self.is_new, expr.free_symbols)):
             raise Unsupported(DATA_DEPENDENT)
         if type(expr).__name__ in _ROUNDINGS:
             return _ROUNDINGS[type(expr).__name__](*self._fraction(expr.args[0], outermost=True))

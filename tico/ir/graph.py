@@ -55,6 +55,7 @@ class Op:
         composite: bool = False,
         may_overflow: bool = False,
         nests: bool = False,
+        folds: bool = True,
         indices: Callable[[Node], tuple[Value, tuple[int, ...]]] | None = None,
     ) -> None:
         self.name = name
@@ -64,7 +65,9 @@ class Op:
         self.may_overflow = may_overflow
         """An integer result may need more bits than the operands have."""
         self.nests = nests
-        """Its attributes are Graphs, which it runs. It is never folded, since a loop need not end."""
+        """Its attributes are Graphs, which it runs."""
+        self.folds = folds and not nests
+        """Whether it may be computed in advance from constant operands. A loop need not end."""
         self.indices = indices
         """For a node with concrete shapes, the operand that holds indices, and the sizes of the indexed axes."""
         self.defaults: dict[str, Any] = getattr(infer, "__kwdefaults__", None) or {}

@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from typing import Any
 
-from tico.ir import Entry, Model, graph_text
+from tico.ir import Entry, Model, Value, graph_text, ops
 from tico.ir.packed import stored_bytes
 from tico.program import precision
 from tico.program.cost.estimate import costliest
@@ -22,6 +22,11 @@ def size_text(count: int) -> str:
     return f"{count / size:.1f} {unit}" if unit else f"{count} bytes"
 
 
+def _bounded(output: Value) -> str:
+    trim = output.made_by(ops.TRIM)
+    return f", or shorter along dimension {' and '.join(map(str, trim.attrs['axes']))}" if trim else ""
+
+
 def _entry_lines(name: str, entry: Entry) -> list[str]:
     graph = entry.graph
     counts = Counter(node.op.name for node in graph.all_nodes())
@@ -30,7 +35,7 @@ def _entry_lines(name: str, entry: Entry) -> list[str]:
         f"Signature {name}",
         *(f"  input   {value.name}: {value.type}{optional.get(at, '')}" for at, value in enumerate(graph.inputs)),
         *(f"  state   {key}: {value.type}" for key, value in graph.state_before.items()),
-        *(f"  output  {key}: {value.type}" for key, value in zip(entry.output_names, graph.outputs)),
+        *(f"  output  {key}: {value.type}{_bounded(value)}" for key, value in zip(entry.output_names, graph.outputs)),
         f"Operators: {counts.total()}",
         *(f"  {count:6}  {op}" for op, count in counts.most_common()),
     ]

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from tico.errors import InputError
 from tico.ir import ops
 from tico.kernels.registry import kernel
 
@@ -65,3 +66,17 @@ def dynamic_update_slice(x: Tensor, update: Tensor, start: Tensor) -> Tensor:
     result = x.clone(memory_format=torch.contiguous_format)
     block_at(result, update.shape, start).copy_(update)
     return result
+
+
+@kernel(ops.TRIM)
+def trim(x: Tensor, sizes: Tensor, *, axes: Sequence[int]) -> Tensor:
+    for axis, size in enumerate(sizes.tolist()):
+        x = x if size == -1 else x.narrow(axis, 0, size)
+    return x
+
+
+@kernel(ops.CHECK)
+def check(x: Tensor, holds: Tensor, *, complaint: str) -> Tensor:
+    if not holds:
+        raise InputError(f"The model fails on these inputs. {complaint}")
+    return x

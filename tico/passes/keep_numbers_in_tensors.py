@@ -11,7 +11,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, is_conc
 from tico.passes.base import PassBase, PassResult, registry
 from tico.passes.core.editing import arguments, aten, example, finish, insert, replace, sizes
 
-_READS = (aten.item.default, aten._local_scalar_dense.default)
+READS_NUMBER = (aten.item.default, aten._local_scalar_dense.default)
 _ARITHMETIC = {
     operator.add: aten.add.Tensor,
     operator.sub: aten.sub.Tensor,
@@ -31,20 +31,29 @@ _WITH_TENSORS = {
 Emit = Callable[..., fx.Node]
 
 
+def _is_unbacked(number: Any) -> bool:
+    return isinstance(number, torch.SymInt) and bool(free_unbacked_symbols(number))
+
+
 def _read_numbers(program: ExportedProgram) -> set[fx.Node]:
     """The numbers that are read from a tensor, and those that are computed from them."""
     found: set[fx.Node] = set()
     for node in program.graph.nodes:
-        if node.target in _READS or (node.target in _ARITHMETIC and not found.isdisjoint(node.all_input_nodes)):
+        is_carried = node.op == "placeholder" and _is_unbacked(node.meta.get("val"))  # as a loop's counter is
+        if (
+            is_carried
+            or node.target in READS_NUMBER
+            or (node.target in _ARITHMETIC and not found.isdisjoint(node.all_input_nodes))
+        ):
             found.add(node)
     return found
 
 
 def _as_tensor(emit: Emit, number: Any, read: set[fx.Node]) -> fx.Node:
     dtype = torch.float32 if isinstance(example(number), float | torch.SymFloat) else torch.int64
-    if number not in read:
+    if number not in read or number.op == "placeholder":
         return emit(aten.scalar_tensor.default, number, dtype=dtype)
-    if number.target not in _READS:
+    if number.target not in READS_NUMBER:
         return emit(_ARITHMETIC[number.target], *(_as_tensor(emit, part, read) for part in number.args))
     scalar = emit(aten.reshape.default, number.args[0], [])
     return emit(aten._to_copy.default, scalar, dtype=torch.promote_types(dtype, example(scalar).dtype))

@@ -3,7 +3,7 @@ from typing import Any
 
 from torch import fx
 from torch.export import ExportedProgram
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true, sym_eq
 
 from tico.passes.base import PassBase, PassResult, registry
 from tico.passes.core.editing import arguments, aten, calls, example, finish, is_functional, replace
@@ -16,6 +16,11 @@ def _always(node: fx.Node) -> bool:
 def _same_type(node: fx.Node) -> bool:
     old, new = example(node.args[0]), example(node)
     return old.dtype == new.dtype and statically_known_true(sym_eq(tuple(old.shape), tuple(new.shape)))
+
+
+def _is_contiguous(fake: Any) -> bool:
+    """torch cannot tell where a size depends on values."""
+    return not free_unbacked_symbols((fake.shape, fake.stride())) and fake.is_contiguous()
 
 
 def _drops_nothing(node: fx.Node) -> bool:
@@ -52,7 +57,7 @@ class RemoveNop(PassBase):
         copies_matter = not is_functional(exported_program) or calls(exported_program, READ_MEMORY)
         tests = _SAME_MEMORY if copies_matter else _SAME_MEMORY | _COPIES
         nops = [node for node in calls(exported_program, tests) if tests[node.target](node)]
-        strides_changed = any(node.target in _COPIES and not example(node.args[0]).is_contiguous() for node in nops)
+        strides_changed = any(node.target in _COPIES and not _is_contiguous(example(node.args[0])) for node in nops)
         replace(exported_program, {node: node.all_input_nodes[0] for node in nops})
         if strides_changed:
             # A view may have relied on a copy that made its input contiguous.

@@ -180,6 +180,8 @@ class HostStep:
     source: Any = None
     refused: Call | None = None
     """The call that `reason` is about, if there is one."""
+    is_fallback: bool = True
+    """False for what only the host can do: cutting a result to its true size, or failing a call."""
 
     @property
     def operands(self) -> tuple[HostTensor, ...]:
@@ -364,5 +366,6 @@ class Program:
 
     @property
     def host_steps(self) -> list[HostStep]:
-        """Those of nested Programs too."""
-        return [step for program in self.programs() for step in program.steps if isinstance(step, HostStep)]
+        """The fallbacks, those of nested Programs too."""
+        steps = (step for program in self.programs() for step in program.steps)
+        return [step for step in steps if isinstance(step, HostStep) and step.is_fallback]

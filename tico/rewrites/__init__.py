@@ -5,7 +5,7 @@ from collections.abc import Collection
 from tico.ir import Graph, Rewrite, rewrite
 from tico.rewrites.constants.fold_constants import fold_constants
 from tico.rewrites.constants.fold_scale_and_shift import fold_scale_and_shift
-from tico.rewrites.control import narrow_control, take_known_branch
+from tico.rewrites.control import drop_passed_check, narrow_control, take_known_branch
 from tico.rewrites.fuse_activations import fuse_activations
 from tico.rewrites.movement.absorb_transposes import absorb_transposes
 from tico.rewrites.movement.gather_to_slice import gather_to_slice
@@ -24,6 +24,7 @@ REWRITES: list[Rewrite] = [
     fold_constants,
     take_known_branch,
     narrow_control,
+    drop_passed_check,
     gather_to_slice,
     merge_movement,
     sink_broadcasts,

@@ -53,3 +53,13 @@ def narrow_control(g: Builder, node: Node) -> Sequence[Value] | None:
         made = branch(g, node.inputs[0], given, *sides)
     results = dict(zip(returned, made))
     return [results.get(place) or g.full(x.shape, 0, x.dtype) for place, x in enumerate(node.outputs)]
+
+
+@rewrites(ops.CHECK)
+def drop_passed_check(g: Builder, node: Node) -> Value | None:
+    """Drop a check that constants satisfy.
+
+    Before: y = check(x, true)
+    After:  y = x
+    """
+    return node.inputs[0] if node.inputs[1].scalar else None

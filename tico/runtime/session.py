@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tico.devices.backend import Runner
 from tico.errors import InputError
-from tico.ir import Entry, Tree
+from tico.ir import Entry, Tree, ops
 from tico.ir.dims import substitute
 from tico.runtime.inputs import as_tensor, check_written_inputs, describe
 from tico.runtime.loaded import LoadedModel
@@ -165,6 +165,8 @@ def _targets(entry: Entry, out: Any, sizes: dict[str, int]) -> list[tuple[int, T
     found: dict[int, Any] = {}
     flatten(entry.result, out, "out", found)
     for place, target in found.items():
+        if entry.graph.outputs[place].made_by(ops.TRIM):
+            raise InputError(f"The size of {entry.output_names[place]} depends on the inputs' values. Leave out `out`.")
         shape, dtype = entry.graph.outputs[place].type
         sized = substitute(shape, sizes) if sizes else shape
         if not isinstance(target, Tensor) or target.shape != sized or target.dtype != dtype.to_torch():

@@ -12,7 +12,7 @@ import torch
 from tico._version import __version__
 from tico.devices.ttnn.chips.chip import L1_SMALL_BYTES
 from tico.devices.ttnn.execution.transfers import exact_range, to_device
-from tico.ir import Entry
+from tico.ir import Entry, ops
 from tico.program.calls import FUNCTIONS
 from tico.program.listing import format_source
 from tico.program.specs import Memory, Spec, TtnnObject
@@ -21,6 +21,7 @@ from tico.program.steps import (
     Call,
     DeviceTensor,
     Download,
+    HostStep,
     HostTensor,
     Loop,
     Program,
@@ -45,7 +46,7 @@ def _torch_dtype(tensor: HostTensor) -> TtnnObject:
 
 
 class Script:
-    """`text` and `saved`, the content of the weights file, for a Program without host steps."""
+    """`text` and `saved`, the content of the weights file, for a Program without fallbacks."""
 
     def __init__(self, program: Program, entry: Entry, arch: str, ttnn_version: str) -> None:
         self.saved: dict[str, torch.Tensor] = {}
@@ -117,6 +118,13 @@ class Script:
             return [f"ttnn.deallocate({name})" if step.force else f"del {name}"]
         if isinstance(step, Branch | Loop):
             return self._control(step)
+        if isinstance(step, HostStep):
+            x, given = map(self._name, step.operands)
+            if step.node.op is ops.CHECK:
+                return [f"if not {given}:", f"{INDENT}raise ValueError({step.node.attrs['complaint']!r})"]
+            return [
+                f"{self._listed(step.results)} = {x}[tuple(slice(n if n >= 0 else None) for n in {given}.tolist())]"
+            ]
         if isinstance(step, Yield):
             return [f"{self._yielding_to[-1]} = {self._listed(step.operands)}"]
         function, args, kwargs = self._action(step)

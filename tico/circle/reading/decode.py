@@ -165,6 +165,9 @@ def _concatenation(g: SizeBuilder, *parts: Value, axis: int, activation: str) ->
 @_decodes("SLICE")
 def _slice(g: SizeBuilder, x: Value, begin: Value, size: Value) -> Value:
     begins = g.sizes(begin)
+    if size.data is None and g.known(size) is None and set(begins) == {0}:
+        axes = tuple(axis for axis, dim in enumerate(g.declared[0].shape) if not is_static(dim))
+        return g.op(ops.TRIM, x, g.cast(size, DType.INT32), axes=axes)
     sizes = tuple(dim - first if n == -1 else n for dim, first, n in zip(x.shape, begins, g.sizes(size), strict=True))
     return g.op(ops.SLICE, x, begin=begins, size=sizes, step=(1,) * x.rank) if x.rank else x
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 from tico.circle.flat import Table
 from tico.circle.limits import within
@@ -9,7 +10,7 @@ from tico.circle.notes import dim_from_json, tree_from_json
 from tico.circle.reading.memory import peak_bytes
 from tico.circle.reading.operands import check_operands
 from tico.circle.reading.operators import DYNAMIC, OperatorReader
-from tico.ir import Dim, DType, Entry, Graph, GraphError, Parameter, Shape, Source, Sym, Tree, Value
+from tico.ir import Dim, DType, Entry, Graph, GraphError, Parameter, Shape, Source, Sym, Tree, Value, ops
 from tico.ir.dims import Apply, as_linear, maximum, surely_at_most, symbol
 from tico.ir.ops.declare import expect, same_shape
 
@@ -141,13 +142,26 @@ def _replacing(entry: Entry) -> Iterator[Dim]:
         yield from (margin for a, b in zip(old.shape, new.shape) if a != b for margin in (a - b, b - a))
 
 
+def check_trimmed(entry: Entry, notes: dict[str, Any] | None) -> None:
+    """Only the caller may get a tensor whose size is computed from data, since its type is just a bound."""
+    graph, places = entry.graph, (notes or {}).get("trimmed", ())
+    expect(all(place < len(graph.outputs) for place in places), "its metadata trims an output that there is not")
+    kept = {*graph.state_after.values(), *(graph.outputs[place] for place in entry.written_inputs.values())}
+    for node in (node for node in graph.all_nodes() if node.op is ops.TRIM):
+        is_result = list(node.output.uses) == [graph.end] and node.output not in kept
+        expect(is_result, "an operand that fixes a shape is computed from data, and not just for a result")
+
+
 def read_entry(reader: OperatorReader, signature: Table | None, sources: list[Source]) -> Entry:
     g, notes = reader.g, reader.notes
     inputs = _inputs(reader, signature)
     reader.read_operators(sources)
     outputs = [reader.returned(index) for index in reader.table["outputs"]]
     for place, dtype in _halves(reader, "outputs").items():
-        outputs[place] = g.cast(outputs[place], dtype)
+        if (trim := outputs[place].made_by(ops.TRIM)) is None:
+            outputs[place] = g.cast(outputs[place], dtype)
+        else:
+            outputs[place] = g.clone_with(trim, g.cast(trim.inputs[0], dtype), trim.inputs[1])
     names = _distinct(_names(reader, signature, "outputs"), "output")
     if notes is None:
         expect(outputs, "its graph has no outputs")

@@ -8,7 +8,7 @@ from tico.circle.flat import Table
 from tico.circle.limits import BeyondLimit, within
 from tico.circle.reading.control import Subgraphs
 from tico.circle.reading.foreign import what_it_is
-from tico.circle.reading.interface import read_entry
+from tico.circle.reading.interface import check_trimmed, read_entry
 from tico.circle.reading.memory import peak_bytes
 from tico.circle.reading.operands import check_operands
 from tico.circle.reading.operators import OperatorReader, builtins_of, stored_data, subgraph_notes
@@ -87,7 +87,8 @@ def model_of(contents: Contents, name: str, *, fold: bool = True) -> Model:
     for index in sorted({0, *signatures}):
         key = signatures[index]["signature_key"] if index in signatures else DEFAULT_ENTRY
         expect(key not in model.entries, f"it has two signatures named {key!r}")
-        model.entries[key] = read_entry(subgraphs.reader(index), signatures.get(index), sources)
+        model.entries[key] = read_entry(reader := subgraphs.reader(index), signatures.get(index), sources)
+        check_trimmed(model.entries[key], reader.notes)
         check_operands(model.entries[key].graph, SMALL_BYTES)
     _check_state(model)
     _check_memory(model, contents.size)

@@ -59,6 +59,12 @@ def _slice(node: Node, *, begin: Any, size: Any, step: Any) -> Encoded:
     return Encoded("STRIDED_SLICE", [*node.inputs, begin, end, step])
 
 
+@_encodes(ops.TRIM)
+def _trim(node: Node, *, axes: Any) -> Encoded:
+    x, sizes = node.inputs
+    return Encoded("SLICE", [x, (0,) * x.rank, sizes])
+
+
 @_encodes(ops.PAD)
 def _pad(node: Node, *, padding: Any, value: float) -> Encoded:
     if value == 0:

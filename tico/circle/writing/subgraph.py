@@ -81,6 +81,9 @@ class Subgraph:
             if value in fixed:  # it never computes a SELECT_V2 in advance
                 flag = self._index(Value.constant(literal(True, DType.BOOL)), {})
                 index = self._single("SELECT_V2", [flag, index, index], value.type)
+            elif index in edges and value.node is not None and value.node.op is ops.TRIM:
+                self._builtin(value.node, indices)
+                index = indices[value]
             elif index in edges or self._is_constant(index):
                 # Runtimes expect each output to be a tensor of its own that an operator writes.
                 index = self._single("RESHAPE", [index, self._integers(value.shape)], value.type)
@@ -176,6 +179,10 @@ class Subgraph:
         encoded = encode(node)
         operands = [self._operand(item, indices) for item in encoded.operands]
         results = [self._tensor(value.type) for value in node.outputs]
+        if node.op is ops.TRIM:
+            tensor = self.table.tensors[results[0]]
+            sizes = enumerate(tensor.shapeSignature or tensor.shape)
+            tensor.shapeSignature = [-1 if axis in node.attrs["axes"] else size for axis, size in sizes]
         indices.update(zip(node.outputs, results))
         self._operator(encoded.builtin, operands, results, encoded.options, version_of(encoded.builtin, node))
 

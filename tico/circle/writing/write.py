@@ -8,7 +8,7 @@ from tico.circle.notes import to_json, tree_to_json
 from tico.circle.writing.container import CIRCLE, TFLITE, Buffers, write_container
 from tico.circle.writing.halves import half_edges, widened
 from tico.circle.writing.subgraph import Subgraph
-from tico.ir import Data, Entry, Model, Source
+from tico.ir import Data, Entry, Model, Source, ops
 from tico.ir.data import ZeroData
 from tico.ir.decompositions import Decomposer
 from tico.support.gc_tuning import few_collections
@@ -40,6 +40,7 @@ def _operator_notes(subgraph: Subgraph, sources: dict[Source, int]) -> dict[str,
 
 
 def _entry_notes(entry: Entry, subgraph: Subgraph, sources: dict[Source, int]) -> dict[str, Any]:
+    trimmed = [place for place, value in enumerate(entry.graph.outputs) if value.made_by(ops.TRIM)]
     return {
         "parameters": [[p.name, tree_to_json(p.tree), p.keyword_only] for p in entry.parameters],
         "result": tree_to_json(entry.result),
@@ -49,6 +50,7 @@ def _entry_notes(entry: Entry, subgraph: Subgraph, sources: dict[Source, int]) -
         "state": list(entry.graph.state_before),
         **_operator_notes(subgraph, sources),
         **({"defaults": sorted(entry.defaults.items())} if entry.defaults else {}),
+        **({"trimmed": trimmed} if trimmed else {}),
     }
 
 

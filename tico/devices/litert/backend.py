@@ -85,9 +85,18 @@ class _Interpreter:
                         index, (tensor.float() if is_half else tensor).contiguous().numpy(force=True)
                     )
             self._litert.invoke()
-            return [torch.from_numpy(np.asarray(self._litert.get_tensor(index))) for index in self._outputs]
+            return [torch.from_numpy(np.asarray(self._output(place))) for place in range(len(self._outputs))]
         except (RuntimeError, ValueError) as error:
             raise _refusal(_sentence(error)) from error
+
+    def _output(self, place: int) -> np.ndarray:
+        try:
+            return self._litert.get_tensor(self._outputs[place])
+        except ValueError:  # LiteRT gives no empty tensor, which a selection may be
+            details = self._litert.get_output_details()[place]
+            if details["shape"].all():
+                raise
+            return np.empty(details["shape"], details["dtype"])
 
 
 class LiteRtRunner(HostRunner):

@@ -32,9 +32,11 @@ class NonFinite(IntEnum):
 _MOVING = {
     *(ops.RESHAPE, ops.TRANSPOSE, ops.SLICE, ops.CONCATENATION, ops.BROADCAST_TO, ops.TILE, ops.REVERSE_V2, ops.PAD),
     *(ops.MIRROR_PAD, ops.GATHER, ops.GATHER_ND, ops.GATHER_ELEMENTS, ops.DYNAMIC_UPDATE_SLICE, ops.SELECT_V2),
+    ops.TRIM,
 }
-_PICKING = {ops.MAXIMUM, ops.MINIMUM, ops.REDUCE_MAX, ops.REDUCE_MIN, ops.MAX_POOL_2D}
+_PICKING = {ops.MAXIMUM, ops.MINIMUM, ops.REDUCE_MAX, ops.REDUCE_MIN, ops.MAX_POOL_2D, ops.TOPK_V2}
 _COMPARING = {ops.EQUAL, ops.NOT_EQUAL, ops.LESS, ops.LESS_EQUAL, ops.GREATER, ops.GREATER_EQUAL}
+_COMPARING |= {ops.ARG_MAX, ops.ARG_MIN}
 _DIVIDING = (ops.DIV, ops.FLOOR_DIV, ops.FLOOR_MOD)
 
 _GROWING = {ops.ADD, ops.SUB, ops.MUL, ops.DIV, ops.SQUARE, ops.POW, ops.SUM, ops.MEAN, ops.REDUCE_PROD, ops.CUMSUM}
@@ -106,6 +108,9 @@ class _Watcher:
 
     def add(self, node: Node) -> None:
         self.g.source, operands = node.source, list(map(self.copy_of, node.inputs))
+        if node.op is ops.CHECK:  # `cpu` then says what failed
+            self._copies[node.output] = operands[0]
+            return self._require(operands[1:], node)
         if node.op.nests:
             return self._add_control(node, operands)
         conditions = [*self._make_safe(node, operands), *self._in_domain(node, operands)]

@@ -20,6 +20,7 @@ from tico.export.capture.in_place import NeedsSecondTrace, is_idle_dropout
 from tico.export.capture.torch_export import explain, quiet_torch
 from tico.export.conditions import restore_guards
 from tico.export.registry import ATEN_DECOMPOSITIONS, CONVERTERS, aten
+from tico.export.sizes import selecting  # noqa: F401 (it registers converters)
 from tico.passes.core.editing import example, insert, writes_in_place
 
 _Call = tuple[Any, tuple[Any, ...], dict[str, Any]]

@@ -70,7 +70,8 @@ def explain(error: BaseException, doing: str, *, scripted: bool = False) -> Expo
             return ExportError(f"{doing}: {_DATA_DEPENDENT}.{where}\n{library_advice(package)}")
         if rewritten := with_control_flow(error):
             return ExportError(f"{doing}: {_DATA_DEPENDENT}.{where}\nWrite it like this:\n{rewritten}")
-        return ExportError(f"{doing}: {_DATA_DEPENDENT}. Use torch.where, a mask or torch.cond instead.{where}")
+        advice = "Use torch.where, a mask or torch.cond, or state what holds, as in torch._check(x.shape[0] > 0)"
+        return ExportError(f"{doing}: {_DATA_DEPENDENT}. {advice}.{where}")
     if fixed := _FIXED.findall(str(error)):
         sizes = " and ".join(f"{dimension} to {size}" for dimension, size in dict(fixed).items())
         return ExportError(

@@ -6,7 +6,7 @@ from typing import Any
 from tico.export.converters.promotion import overloads
 from tico.export.registry import Converting, aten, converts, require
 from tico.ir import Builder, Dim, DType, Value, ops
-from tico.ir.dims import maximum, minimum
+from tico.ir.dims import maximum, minimum, surely_at_most
 from tico.passes.remove_redundant_assertion_nodes import ASSERTIONS
 
 _RANDOM = "it draws random numbers; call .eval() to switch dropout off"
@@ -103,13 +103,15 @@ def stack(g: Converting, parts: list[Value], dim: int) -> Value:
 
 def from_start(index: Dim, size: Dim) -> Dim:
     """An index that may count from the end."""
-    return index + size if index < 0 else index
+    return index + size * minimum(maximum(-index, 0), 1)
 
 
 def slice_start(start: Dim | None, size: Dim) -> Dim:
     if start is None:
         return 0
-    return maximum(start + size, 0) if start < 0 else minimum(start, size)
+    if surely_at_most(0, start) or surely_at_most(start, -1):
+        return maximum(start + size, 0) if start < 0 else minimum(start, size)
+    return minimum(maximum(from_start(start, size), 0), size)
 
 
 @converts(aten.slice.Tensor, aten.slice_copy.Tensor)

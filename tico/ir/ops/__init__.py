@@ -5,6 +5,7 @@ constant operand (a shape, a permutation, axes, padding) is an attribute here, a
 """
 
 from tico.ir.ops.control import *  # noqa: F403
+from tico.ir.ops.counted import *  # noqa: F403
 from tico.ir.ops.declare import ACTIVATIONS as ACTIVATIONS
 from tico.ir.ops.declare import BY_NAME as BY_NAME
 from tico.ir.ops.declare import broadcast_shapes as broadcast_shapes

@@ -24,7 +24,8 @@ def _may_fail(node: Node) -> bool:
     """A branch is often there to keep a bad index or divisor from being used."""
     is_integer_division = node.op in _DIVISIONS and node.output.dtype.is_integer
     makes_integer = node.op is ops.CAST and node.inputs[0].dtype.is_float and node.output.dtype.is_integer
-    return node.op.nests or node.op.indices is not None or is_integer_division or makes_integer
+    is_checked = node.op is ops.CHECK or node.op.indices is not None
+    return node.op.nests or is_checked or is_integer_division or makes_integer
 
 
 @rewrites(ops.IF)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tico.program.calls import written_operand
-from tico.program.steps import Call, Download, Program, Step, Tensor, Upload, Yield
+from tico.program.steps import Call, Download, Program, Step, Tensor, Upload
 
 
 def final_downloads(program: Program) -> list[Download]:
@@ -17,7 +17,7 @@ def drop_unused(program: Program) -> None:
     needed: set[Tensor] = set(program.outputs)
     kept: list[Step] = []
     for step in reversed(program.steps):
-        has_effect = isinstance(step, Yield) or (isinstance(step, Call) and written_operand(step) is not None)
+        has_effect = not step.results or (isinstance(step, Call) and written_operand(step) is not None)
         if has_effect or not needed.isdisjoint(step.results):
             needed.update(step.operands)
             kept.append(step)

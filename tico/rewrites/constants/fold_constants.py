@@ -52,7 +52,7 @@ def fold_constants(g: Rewriter, node: Node) -> list[Value] | None:
     operands = node.inputs if node.op in ops.ELEMENTWISE else map(_stored, node.inputs)
     if not all(value.data for value in operands) or not is_static(tuple(node.attrs.values())):
         return None
-    if node.op.nests or not _keeps_file_small(node):
+    if not node.op.folds or not _keeps_file_small(node):
         return None
     name = node.inputs[0].name if node.op in _VIEWS else ""
     try:

@@ -61,7 +61,7 @@ def recipes(node: Node, operands: Sequence[Data] | None = None) -> list[Derived]
     """
     if operands is None:
         operands = [x.data for x in node.inputs if x.data is not None]
-    if node.op not in KERNELS or node.op.nests or len(operands) < len(node.inputs):
+    if node.op not in KERNELS or not node.op.folds or len(operands) < len(node.inputs):
         return []
     return [Derived(node, index, operands) for index in range(len(node.outputs))]
 

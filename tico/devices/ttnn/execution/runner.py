@@ -17,6 +17,7 @@ from tico.devices.ttnn.execution.store import Store
 from tico.devices.ttnn.execution.tracing import Replayer, traceable
 from tico.devices.ttnn.execution.watchdog import run_within
 from tico.errors import DeviceError
+from tico.ir import ops
 from tico.program import ledger
 from tico.program.calls import FUNCTIONS
 from tico.program.cost.estimate import estimate
@@ -174,7 +175,7 @@ def _hook_for(observer: Observer) -> Hook:
     def hook(step: Step, read: Read) -> None:
         for tensor in () if isinstance(step, Download) else step.results:
             value = tensor.value
-            if value is not None and value.node is not None and value not in seen:
+            if value is not None and value.node is not None and value not in seen and not value.made_by(ops.TRIM):
                 seen.add(value)
                 observer(value, read(tensor).to(value.dtype.to_torch()).reshape(value.static_shape))
 

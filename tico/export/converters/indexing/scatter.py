@@ -127,12 +127,11 @@ def _put_by_mask(g: Builder, x: Value, axis: int, mask: Value, values: Value, ac
     return g.reshape(g.select(along(g, mask, flat, axis), values, flat), x.shape)
 
 
-@converts(aten.index_put.default, aten._unsafe_index_put.default)
 def index_put(g: Converting, x: Value, indices: list[Value | None], values: Value, accumulate: bool) -> Value:
+    """A mask has to be the only index. `sizes.selecting` spells out any other."""
     picks, values = picks_of(indices), g.cast(values, x.dtype)
     axes = list(picks)
     if any(map(is_mask, picks.values())):
-        require(len(picks) == 1, "a mask beside other indices gives a shape that depends on data; use torch.where")
         return _put_by_mask(g, x, axes[0], picks[axes[0]], values, accumulate)
 
     places = g.constant(0, DType.INT32)

@@ -13,7 +13,7 @@ def _rows(g: Builder, x: Value, dim: int) -> Value:
     return g.move_axis(with_axis(g, as_numbers(g, x)), dim, -1)
 
 
-def _rising(g: Builder, rows: Value) -> list[Value]:
+def rising(g: Builder, rows: Value) -> list[Value]:
     """Sort upwards by reversing around a descending sort. Negating would misplace NaN, and overflow an integer."""
     axis, count = rows.rank - 1, rows.shape[-1]
     values, places = g.node(ops.TOPK_V2, g.op(ops.REVERSE_V2, rows, axis=axis), k=count).outputs
@@ -35,7 +35,7 @@ def topk(g: Converting, x: Value, k: Dim, dim: int, largest: bool, sorted: bool 
     k = k if x.rank else 1
     if largest:
         return _results(g, list(g.node(ops.TOPK_V2, rows, k=k).outputs), dim)
-    return _results(g, [g.narrow(value, -1, 0, k) for value in _rising(g, rows)], dim)
+    return _results(g, [g.narrow(value, -1, 0, k) for value in rising(g, rows)], dim)
 
 
 @converts(aten.sort.default, aten.sort.stable)
@@ -45,7 +45,7 @@ def sort(g: Converting, x: Value, dim: int, descending: bool, *, stable: bool | 
 
 @converts(aten.kthvalue.default)
 def kthvalue(g: Converting, x: Value, k: Dim, dim: int, keepdim: bool) -> list[Value]:
-    return _results(g, [g.narrow(value, -1, k - 1, 1) for value in _rising(g, _rows(g, x, dim))], dim)
+    return _results(g, [g.narrow(value, -1, k - 1, 1) for value in rising(g, _rows(g, x, dim))], dim)
 
 
 def _median(g: Converting, x: Value, dim: int | None, skip_nan: bool) -> Any:
@@ -58,7 +58,7 @@ def _median(g: Converting, x: Value, dim: int | None, skip_nan: bool) -> Any:
     numbers = g.sub(count, g.reduce(ops.SUM, g.cast(is_nan(g, rows), DType.INT32), [-1], keep_dims=True))
     middle = g.div(g.clamp(g.sub(numbers, 1), 0, None), 2)
     place = middle if skip_nan else g.select(g.less(numbers, count), numbers, middle)
-    return _results(g, [g.op(ops.GATHER_ELEMENTS, value, place, axis=rows.rank - 1) for value in _rising(g, rows)], dim)
+    return _results(g, [g.op(ops.GATHER_ELEMENTS, value, place, axis=rows.rank - 1) for value in rising(g, rows)], dim)
 
 
 @converts(aten.median.default, aten.median.dim)

@@ -1,0 +1,1 @@
+"""Sizes that depend on values. Converters take them for dynamic dimensions, and the tensors are then padded."""
