@@ -1,4 +1,4 @@
-"""Run as a script: render one chat template, under limits on time and memory. JSON comes in, and JSON goes out.
+"""Run as a script: render a chat template, under limits on time and memory. A line of JSON answers each that comes.
 
 Jinja's sandbox keeps a template away from Python and files, but `"x" * 10**12` is a single step to it. Only a process
 of its own bounds every such step. It imports nothing of ours, to start quickly.
@@ -6,8 +6,11 @@ of its own bounds every such step. It imports nothing of ours, to start quickly.
 
 import json
 import re
+import signal
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
 from typing import Any, NoReturn
 
 # transformers' own tag, which marks the assistant's words for training and prints them unchanged.
@@ -15,13 +18,25 @@ _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 _LONGEST_MESSAGE = 500
 
 
-def _limit(seconds: int, memory: int) -> None:
-    with suppress(ImportError):
-        import resource
+@contextmanager
+def _limited(seconds: int, memory: int) -> Iterator[None]:
+    """Each rendering gets its own allowance. The timer's signal ends the process, even inside one long step."""
+    if sys.platform == "win32":
+        yield
+        return
+    import resource
 
-        for kind, most in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_CPU, seconds), (resource.RLIMIT_AS, memory)):
-            with suppress(ValueError, OSError):  # it is lower already
-                resource.setrlimit(kind, (most, most))
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with suppress(ValueError, OSError):  # it is lower already
+        resource.setrlimit(resource.RLIMIT_AS, (memory, before[1]))
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    signal.setitimer(signal.ITIMER_PROF, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        resource.setrlimit(resource.RLIMIT_AS, before)
 
 
 def _refuse(message: str) -> NoReturn:
@@ -41,9 +56,8 @@ def _strftime_now(layout: str) -> str:
     return datetime.now().strftime(layout)
 
 
-def _answer(request: dict[str, Any]) -> dict[str, str]:
-    sys.path += request["folders"]
-    from jinja2 import TemplateSyntaxError
+@cache
+def _compiled(source: str) -> Any:
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
     sandbox = ImmutableSandboxedEnvironment(
@@ -51,12 +65,15 @@ def _answer(request: dict[str, Any]) -> dict[str, str]:
     )
     sandbox.filters["tojson"] = _to_json
     sandbox.globals.update(raise_exception=_refuse, strftime_now=_strftime_now)
-    _limit(request["seconds"], request["memory"])
+    return sandbox.from_string(_GENERATION_TAG.sub(lambda t: t[1] + ("endif" if t[2] else "if true") + t[3], source))
+
+
+def _answer(request: dict[str, Any]) -> dict[str, str]:
+    from jinja2 import TemplateSyntaxError
+
     try:
-        source = _GENERATION_TAG.sub(
-            lambda tag: tag[1] + ("endif" if tag[2] else "if true") + tag[3], request["source"]
-        )
-        text = sandbox.from_string(source).render(request["variables"])
+        with _limited(request["seconds"], request["memory"]):
+            text = _compiled(request["source"]).render(request["variables"])
     except TemplateSyntaxError as error:
         return {"malformed": str(error)[:_LONGEST_MESSAGE]}
     except MemoryError:
@@ -67,4 +84,6 @@ def _answer(request: dict[str, Any]) -> dict[str, str]:
 
 
 if __name__ == "__main__":
-    json.dump(_answer(json.load(sys.stdin)), sys.stdout)
+    sys.path += sys.argv[1:]
+    for line in sys.stdin:
+        print(json.dumps(_answer(json.loads(line))), flush=True)
