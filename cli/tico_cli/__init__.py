@@ -20,6 +20,7 @@ from tico_cli.commands.ops import ops
 from tico_cli.commands.predict import predict
 from tico_cli.commands.repro import repro
 from tico_cli.commands.run import run
+from tico_cli.commands.serve import serve
 from tico_cli.commands.verify import verify
 from tico_cli.completion import completing, with_files
 from tico_cli.endings import plain_endings
@@ -63,7 +64,9 @@ class _ExportByDefault(click.Group):
 
 @click.group(
     cls=_ExportByDefault,
-    commands=completing([export, run, predict, generate, verify, check, inspect, repro, emit, mock, ops, doctor]),
+    commands=completing(
+        [export, run, predict, generate, serve, verify, check, inspect, repro, emit, mock, ops, doctor]
+    ),
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="tt-export")

@@ -65,8 +65,9 @@ def _parse_mesh(context: click.Context, option: click.Parameter, text: str | Non
     return int(found[1]), int(found[2])
 
 
+mesh_option = click.option("--mesh", metavar="ROWSxCOLUMNS", callback=_parse_mesh, help="Run on several chips, as 1x2.")
 mesh_options = _together(
-    click.option("--mesh", metavar="ROWSxCOLUMNS", callback=_parse_mesh, help="Run on several chips, as 1x2."),
+    mesh_option,
     click.option(
         "--parallel",
         type=click.Choice(["data", "tensor"]),

@@ -38,8 +38,10 @@ RUN_ELSEWHERE = {
     "_TT_EXPORT_COMPLETE": "the tests of completion",
     "python out/ttnn_model.py": "tests/old_ttnn, since it opens a card",
     "tt-export mock pytest": "tests/standalone, with a model that has a problem",
+    "tt-export serve": "tests/serving, since it does not end",
     "tt-export doctor": "tests/cli, since it starts a process for each device",
 }
+SERVER = "127.0.0.1:8000"
 LANGUAGE_MODEL = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -102,8 +104,22 @@ def is_in_the_source(code):
     return any(" ".join(code.split()) in " ".join(source.split()) for source in sources)
 
 
+@pytest.fixture
+def address(page):
+    """What stands in for the address of the reader's server."""
+    if SERVER not in PAGES[page].read_text(encoding="utf-8"):
+        yield SERVER
+        return
+    from tests.generation import tiny
+    from tests.serving.running import running
+    from tests.tasks.stored import stored
+
+    with running({"smol": tiny.exported("llama")[1], "embed": stored("embed")[0]}, key=None) as server:
+        yield f"127.0.0.1:{server.port}"
+
+
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)])
-def test_examples(page, tmp_path, monkeypatch):
+def test_examples(page, address, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     names, printed = reader_s_things(page), []
@@ -119,4 +135,4 @@ def test_examples(page, tmp_path, monkeypatch):
             assert is_in_the_source(code)
         else:
             assert language == "python", f"Name the language of this block:\n{code}"
-            exec(compile(code, page, "exec"), names)
+            exec(compile(code.replace(SERVER, address), page, "exec"), names)

@@ -26,6 +26,10 @@ class Worker:
     def waiting(self) -> int:
         return len(self._arrivals) + len(self.scheduler.waiting)
 
+    @property
+    def is_closed(self) -> bool:
+        return self._is_closed
+
     def submit(self, *requests: Request) -> None:
         if self._process != os.getpid():
             raise DeviceError(
