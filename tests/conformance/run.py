@@ -167,8 +167,10 @@ def run_entry(entry, every_sample=False, most=None):
 
 @contextmanager
 def _quicker_torch():
-    """Recording source lines and listing torch's operators again take a third of the time, and change no value."""
+    """Recording source lines, listing torch's operators again and looking for a test on the stack change no value."""
     with (
+        mock.patch("torch.testing._internal.common_utils.extract_test_fn", lambda: None, create=True),
+        mock.patch("torch.testing._internal.opinfo.core.extract_test_fn", lambda: None, create=True),
         mock.patch.object(torch.fx.config, "do_not_emit_stack_traces", True, create=True),
         mock.patch.object(torch._export.utils, "_materialize_cpp_cia_ops", _list_operators_once, create=True),
     ):
