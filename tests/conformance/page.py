@@ -1,6 +1,5 @@
 """docs/conformance.md, from the outcomes of a whole run."""
 
-import re
 import textwrap
 from collections import Counter, defaultdict
 from importlib.metadata import version
@@ -9,6 +8,7 @@ from pathlib import Path
 import torch
 
 from tests.conformance.litert_notes import why_it_differs
+from tests.conformance.reasons import kind_of
 
 TEMPLATE = Path(__file__).with_name("page.md")
 
@@ -30,15 +30,11 @@ def _grouped(pairs):
     return [(reason, _names(names)) for reason, names in sorted(groups.items(), key=lambda g: (-len(g[1]), g[0]))]
 
 
-def _without_operator(refusal):
-    return re.sub(r"^[\w.]+\.\w+: ", "", refusal)
-
-
 def _refusals(outcomes):
     def label(outcome):
         return f"{outcome.name} ({outcome.passed} samples pass)" if outcome.passed else outcome.name
 
-    return _grouped((_without_operator(text), label(outcome)) for outcome in outcomes for text in outcome.refusals)
+    return _grouped((kind_of(outcome.name, text), label(outcome)) for outcome in outcomes for text in outcome.refusals)
 
 
 def page(outcomes):

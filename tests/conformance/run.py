@@ -18,11 +18,11 @@ import torch.fx.config
 
 import tico
 from tests.conformance.compare import difference, differences
+from tests.conformance.reasons import NO_CONVERTER
 from tests.conformance.samples import DTYPES, Calls, calls_of
 from tests.litert import LiteRtRefused, run_on_litert
 from tico.runtime.circle_model import open_model
 
-NO_CONVERTER = "it has no converter"
 CHUNK = 64
 PATIENCE = 8
 """After this many refused samples, the rest of an entry are left untried. Sooner, if none has passed."""

@@ -28,6 +28,7 @@ class Layers(nn.Module):
         return y, last, self.gru(y.transpose(0, 1)), self.rnn(y[0])
 
 
+@pytest.mark.slow
 def test_layers_on_cpu_and_litert(tmp_path):
     others = [(torch.randn(3, 9, 3),), (torch.randn(1, 1, 3),)]
     found = check(Layers(), (torch.randn(2, 4, 3),), tmp_path / "m.circle", dynamic=[(0, 1)], others=others)

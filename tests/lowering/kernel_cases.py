@@ -225,6 +225,7 @@ CASES = {
     "recurrent lstm": Case(lambda: (nn.LSTM(8, 20, bidirectional=True), 3 * randn(3, 2, 8))),
     "recurrent gru": Case(lambda: (nn.GRU(8, 32), 3 * randn(3, 2, 8))),
     "recurrent lstm in float32": Case(lambda: (nn.LSTM(8, 32), 3 * randn(2, 2, 8)), "fp32"),
+    "inverse": Case(lambda: (torch.linalg.inv, 3 * torch.eye(3).roll(1, 0) + randn(4, 3, 3) / 2), bound=1e-5),
     "large angles": Case(angles, bound=1e-3, each=True),
     "choices by vectors": Case(lambda: (choices_by_vectors, randn(2, 40, 13), randn(13))),
     "float32 choices by vectors": Case(lambda: (choices_by_vectors, randn(10, 45), randn(45)), "fp32", 0),

@@ -47,6 +47,7 @@ def exchanges(batch):
     return torch.eye(3)[torch.rand(batch, 3).argsort()] * 3 + torch.rand(batch, 3, 3).triu(1), torch.randn(batch, 3, 2)
 
 
+@pytest.mark.slow
 def test_systems_with_a_dynamic_batch(tmp_path):
     check(systems, exchanges(4), tmp_path / "m.circle", dynamic=[[0], [0]], others=[exchanges(7)])
 

@@ -21,7 +21,7 @@ def test_transforms_with_a_dynamic_batch(tmp_path):
         return [
             *(fft.fft(z), fft.ifft(z, 9, 1, "ortho"), fft.fft(x, 4), fft.rfft(x, dim=1), fft.ihfft(x), fft.hfft(z, 7)),
             *(fft.irfft(z), fft.irfft(z, 5, 1), fft.fft2(z), fft.rfft2(x, norm="forward"), fft.irfft2(z, (4, 9))),
-            fft.fftshift(fft.fftn(x, dim=(2, 1)), (1, 2)),
+            *(fft.fftshift(fft.fftn(x, dim=(2, 1)), (1, 2)), x * fft.fftfreq(6, 0.5) * fft.rfftfreq(10)),
         ]
 
     x, other = torch.randn(2, 5, 6, 2), torch.randn(3, 5, 6, 2)
@@ -50,6 +50,7 @@ def test_a_dynamic_axis_needs_a_size(tmp_path):
         check(lambda x: fft.fft(x).abs(), (torch.randn(2, 20),), tmp_path / "m.circle", dynamic=[[1]])
 
 
+@pytest.mark.slow
 def test_a_decomposed_program():
     module, x = Function(lambda x: fft.hfft2(fft.fft2(x) * 2j) + fft.irfft(fft.rfft(x), 10)), torch.randn(4, 6)
     program = torch.export.export(module, (x,)).run_decompositions()

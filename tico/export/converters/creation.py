@@ -30,7 +30,7 @@ def ones(g: Converting, *shape: Any, **options: Any) -> Value:
     return _filled(g, 1)
 
 
-@converts(*overloads("linspace logspace tril_indices triu_indices"))
+@converts(*overloads("linspace logspace tril_indices triu_indices fft_fftfreq fft_rfftfreq"))
 @converts(*overloads("hann_window hann_window.periodic hamming_window hamming_window.periodic"))
 @converts(*overloads("blackman_window blackman_window.periodic bartlett_window bartlett_window.periodic"))
 @converts(*overloads("kaiser_window kaiser_window.periodic kaiser_window.beta"))
