@@ -59,6 +59,17 @@ def leads_to_digits(x: Value) -> bool:
     return False
 
 
+def _is_on_steps(x: Value) -> bool:
+    """Whether it is a quantised number times its scale, which bfloat16 would move by up to a step."""
+    while (move := x.made_by(ops.RESHAPE, ops.TRANSPOSE, ops.SLICE)) is not None:
+        x = move.inputs[0]
+    for op in (ops.MUL, ops.MINIMUM, ops.MAXIMUM):
+        if (node := x.made_by(op)) is None:
+            return False
+        x = node.inputs[0]
+    return x.made_by(ops.ROUND) is not None
+
+
 def _adds_a_mild_mask(softmax: Node) -> bool:
     """Whether a mask such as -1e4 is added to its scores. In a row that is wholly masked, they still count."""
     steps, nodes = [softmax], set[Node]()
@@ -108,6 +119,7 @@ class Digits:
         self._follow(x for name, x in graph.state_before.items() if name in state or self._accumulates(x))
         self._follow([*exact, *filter(self._accumulates, carried)])
         self._follow(x for node in graph.nodes for x in self._needed_by(node))
+        self._follow(filter(_is_on_steps, graph.outputs))
         while self._reached and self._follow(self._held_against_each_other()):
             pass
         self.needed = {x for x in self._reached if x.dtype.is_float}

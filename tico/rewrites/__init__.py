@@ -5,6 +5,7 @@ from collections.abc import Collection
 from tico.ir import Graph, Rewrite, rewrite
 from tico.rewrites.constants.fold_constants import fold_constants
 from tico.rewrites.constants.fold_scale_and_shift import fold_scale_and_shift
+from tico.rewrites.constants.keep_quantized import keep_quantized
 from tico.rewrites.control import drop_passed_check, narrow_control, take_known_branch
 from tico.rewrites.fuse_activations import fuse_activations
 from tico.rewrites.movement.absorb_transposes import absorb_transposes
@@ -21,6 +22,7 @@ from tico.rewrites.share_subexpressions import share_subexpressions
 REWRITES: list[Rewrite] = [
     remove_empty,
     remove_identities,
+    keep_quantized,
     fold_constants,
     take_known_branch,
     narrow_control,

@@ -19,6 +19,7 @@ from tico.export.capture.higher_order import constants_spelled_out, stand_in_for
 from tico.export.capture.in_place import NeedsSecondTrace, is_idle_dropout
 from tico.export.capture.torch_export import explain, quiet_torch
 from tico.export.conditions import restore_guards
+from tico.export.quantized.operators import register_loaded_operators
 from tico.export.registry import ATEN_DECOMPOSITIONS, CONVERTERS, aten
 from tico.export.sizes import selecting  # noqa: F401 (it registers converters)
 from tico.passes.core.editing import example, insert, writes_in_place
@@ -124,6 +125,7 @@ def decomposed(program: ExportedProgram, *, just_captured: bool) -> ExportedProg
 
     Any other always does, since its fake tensors may no longer show which of them share memory.
     """
+    register_loaded_operators()
     if just_captured:
         _copy_returned_rows(program)
     else:

@@ -6,7 +6,8 @@ import logging
 import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stderr
+from contextlib import ExitStack, contextmanager, redirect_stderr, suppress
+from importlib import import_module
 from io import StringIO
 from typing import Any
 
@@ -19,6 +20,8 @@ from tico.export.capture.patches import patched_torch
 from tico.export.capture.python_branches import with_control_flow
 from tico.export.capture.sources import exact_lines
 from tico.export.capture.strides import check_strides
+from tico.export.quantized.eager import quantized_tensors
+from tico.export.quantized.packed import unpacked
 from tico.export.state.arguments import changed_containers
 from tico.export.state.carrying import Carrier, drop_second_names, writes_to_constants
 from tico.export.state.finding import State, find_state
@@ -147,6 +150,7 @@ def _trace(carrier: Carrier, method: Method, strict: bool) -> ExportedProgram:
     try:
         with quiet_torch(), exact_lines(), patched_torch(strict), torch.no_grad(), ExitStack() as hooks:
             if not strict:
+                hooks.enter_context(quantized_tensors(root))
                 hooks.enter_context(carrier.around(root))
                 changed = hooks.enter_context(changed_containers(root))
                 hooks.enter_context(root.register_forward_hook(lambda _, __, result: _register_dataclasses(result)))
@@ -162,12 +166,12 @@ def _trace(carrier: Carrier, method: Method, strict: bool) -> ExportedProgram:
 def _traces(
     module: torch.nn.Module, methods: Sequence[Method], states: Sequence[State] = (), strict: bool = False
 ) -> tuple[list[ExportedProgram], Carrier]:
-    with restored(Memory(module)) as memory:
+    with unpacked(module) as is_quantized, restored(Memory(module)) as memory:
         for path, tensor in memory.tensors.items():
             if not is_registered(path) and not isinstance(tensor, torch.nn.Parameter):
                 memory.keep_values(tensor)  # a trace swaps only buffers and parameters for fakes
         carrier = Carrier(module, states)
-        return [_trace(carrier, method, strict) for method in methods], carrier
+        return [_trace(carrier, method, strict and not is_quantized) for method in methods], carrier
 
 
 @one_at_a_time
@@ -215,6 +219,8 @@ def capture(
 
 @one_at_a_time
 def load_pt2(path: str) -> ExportedProgram:
+    with suppress(ImportError):
+        import_module("torch.ao.quantization.fx._decomposed")  # it registers the operators of PT2E's programs
     try:
         with open(path, "rb") as file, quiet_torch():
             return torch.export.load(file)
