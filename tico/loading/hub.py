@@ -2,12 +2,14 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
 from tico.errors import InputError, TicoError
 from tico.loading.adapters import base_of, load_adapted
+from tico.loading.quantized.pretrained import from_pretrained
 from tico.loading.specs import InputSpec
 
 _TOKENS, _DECODER_TOKENS, _IMAGE_SIDE, _SAMPLES = 128, 32, 224, 16000
@@ -92,7 +94,7 @@ def _load_whole(name: str, architecture: str | None = None, **options: Any) -> A
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False, revision=options.get("revision"))
     kinds = filter(None, (architecture, *(config.architectures or ())))
     known = [getattr(transformers, kind) for kind in kinds if hasattr(transformers, kind)]
-    return (known[0] if known else transformers.AutoModel).from_pretrained(name, **options)
+    return from_pretrained(known[0] if known else transformers.AutoModel, name, config, **options)
 
 
 def load_pretrained(name: str, dtype: torch.dtype | None = None) -> tuple[Any, Examples]:
@@ -111,7 +113,8 @@ def load_pretrained(name: str, dtype: torch.dtype | None = None) -> tuple[Any, E
     try:
         if base := base_of(name):
             advice = f"It is an adapter for {base}, as base_model_name_or_path in its adapter_config.json says."
-        model = for_export(load_adapted(name, _load_whole, options) if base else _load_whole(name, **options))
+        for_merging = partial(_load_whole, in_floats=True)
+        model = for_export(load_adapted(name, for_merging, options) if base else _load_whole(name, **options))
     except TicoError:
         raise
     except Exception as error:

@@ -90,6 +90,7 @@ class Pretrained:
         """The checkpoint has to hold every weight, except those of the modules that are named `unused`."""
         from tico.loading.checkpoints import load_weights
         from tico.loading.hub import for_export
+        from tico.loading.quantized.pretrained import from_pretrained
 
         missing = []
         if self.base:
@@ -97,7 +98,9 @@ class Pretrained:
         else:
             with self.loading(self.name) as transformers:
                 kind = getattr(transformers, auto_class)
-                model, found = self.load(kind, dtype=self.dtype or "auto", output_loading_info=True)
+                options: dict[str, Any] = {"dtype": self.dtype or "auto", "subfolder": self.subfolder}
+                options |= {"trust_remote_code": False, "output_loading_info": True}
+                model, found = from_pretrained(kind, self.name, self.config, **options)
             missing = sorted(key for key in found["missing_keys"] if set(key.split(".")).isdisjoint(unused))
         if self.weights:
             load_weights(model, self.weights)

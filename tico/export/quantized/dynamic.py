@@ -1,6 +1,7 @@
 """What `quantize_dynamic` makes: layers with int8 weights, which round their input to its own range in every call."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from tico.errors import ExportError
 from tico.export.quantized.packed import Cell, Layer
 
-State = tuple[Tensor, ...]
+State = Sequence[Tensor]
 _SMALLEST_SCALE = 6.1e-5
 """FBGEMM's, for which half floats still have room."""
 
@@ -41,6 +42,10 @@ def _gru_step(given: Tensor, fed_back: Tensor, state: State) -> State:
     (reset, keep, new), (reset_back, keep_back, new_back) = given.chunk(3, -1), fed_back.chunk(3, -1)
     new = (new + (reset + reset_back).sigmoid() * new_back).tanh()
     return ((state[0] - new) * (keep + keep_back).sigmoid() + new,)
+
+
+def _plain_step(activation: Callable[[Tensor], Tensor], given: Tensor, fed_back: Tensor, state: State) -> State:
+    return (activation(given + fed_back),)
 
 
 Step = Callable[[Tensor, Tensor, State], State]
@@ -92,8 +97,8 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "embedding_4bit": lambda layer, indices: F.embedding(indices, layer.weight()),
     "quantized_lstm_cell_dynamic": _cell(_lstm_step),
     "quantized_gru_cell_dynamic": _cell(_gru_step),
-    "quantized_rnn_tanh_cell_dynamic": _cell(lambda given, fed_back, _: ((given + fed_back).tanh(),)),
-    "quantized_rnn_relu_cell_dynamic": _cell(lambda given, fed_back, _: ((given + fed_back).relu(),)),
+    "quantized_rnn_tanh_cell_dynamic": _cell(partial(_plain_step, torch.tanh)),
+    "quantized_rnn_relu_cell_dynamic": _cell(partial(_plain_step, torch.relu)),
 }
 """Those of `torch.ops.quantized` that take and give floats."""
 

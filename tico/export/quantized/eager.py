@@ -86,6 +86,7 @@ _ROUNDING = {
 }
 """Functions whose results are rounded to those steps."""
 _FIXED_RANGES = {"sigmoid": (0, 1), "hardsigmoid": (0, 1), "tanh": (-1, 1)}
+_INTEGERS = {torch.quint8: torch.uint8, torch.qint8: torch.int8, torch.qint32: torch.int32}
 _QUESTIONS: dict[str, Callable[[Tensor, Steps], Any]] = {
     "is_quantized": lambda x, steps: True,
     "q_scale": lambda x, steps: steps.scale,
@@ -93,7 +94,6 @@ _QUESTIONS: dict[str, Callable[[Tensor, Steps], Any]] = {
     "dequantize": lambda x, steps: x.clone(),
     "int_repr": lambda x, steps: ((x / steps.scale).round() + steps.zero_point).to(_INTEGERS[steps.dtype]),
 }
-_INTEGERS = {torch.quint8: torch.uint8, torch.qint8: torch.int8, torch.qint32: torch.int32}
 
 
 def _refusal(name: str) -> ExportError:
@@ -115,7 +115,7 @@ def _operator(packet: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
     if steps is not None and name == "mul_scalar" and given[1] > 0:
         return _marked(given[0] * given[1], steps._replace(scale=steps.scale * given[1]))
     if steps is not None and name == "elu":
-        return _quantized(F.elu(given[0], *given[3:4]), *given[1:3], steps.dtype)
+        return _quantized(F.elu(given[0], *given[3:4]), given[1], given[2], steps.dtype)
     function = _IN_FLOATS.get(name) or _IN_FLOATS.get(name.removesuffix("_relu"))
     if steps is None or function is None or len(given) < 3:
         raise _refusal(f"torch.ops.quantized.{name}")

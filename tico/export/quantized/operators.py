@@ -4,7 +4,7 @@ The first two sets exist only once the model has imported their library, so they
 """
 
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import torch
@@ -32,7 +32,8 @@ _converts, _decomposes = partial(_named, CONVERTERS), partial(_named, ATEN_DECOM
 def register_loaded_operators() -> None:
     """A converter that the user has registered stays."""
     for name, (table, function) in _BY_NAME.items():
-        packet: Any = reduce(lambda holder, part: getattr(holder, part, None), name.split("."), torch.ops)
+        library, _, operator = name.partition(".")
+        packet: Any = getattr(getattr(torch.ops, library), operator, None)
         for overload in packet.overloads() if packet is not None else ():
             table.setdefault(getattr(packet, overload), function)
 

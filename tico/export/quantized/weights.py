@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -118,4 +119,5 @@ def store_weight(module: nn.Module, name: str, stored: QuantizedWeight, dtype: t
     """Replace a parameter. Reading the attribute then dequantises it, so the module's own code stays as it is."""
     del module._parameters[name]
     module.add_module(f"quantized_{name}", stored)
-    module.__class__ = _with_property(type(module), name, dtype)
+    kind: Any = type(module)
+    module.__class__ = _with_property(kind, name, dtype)
