@@ -10,7 +10,13 @@ import tico
 from tests.generation import tiny
 from tests.lowering.harness import Net, assert_close, ideal_emulator
 from tico.devices.ttnn.chips.mock import open_mock
+from tico.generation.engine.opening import open_runner
 from tico.generation.tokens import decode, prefill
+from tico.lowering import lower
+from tico.program.cost.estimate import estimate
+from tico.program.settings import Settings
+from tico.program.target import N150
+from tico.runtime.circle_model import open_model
 from tico.runtime.session import loaded_model
 
 KINDS = ["llama", "gpt2", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("qwen3", "gpt_neox"))]
@@ -61,6 +67,23 @@ def test_other_ways_to_run(options, tolerance, in_place):
     with ideal_emulator(is_float32), tico.load(converted, "emulator", fallback=False, **options) as session:
         assert_steps_match(module, session, tolerance)
         assert calls_of(session)["paged_update_cache"] == in_place
+
+
+def test_a_traced_batch_decodes_in_place_and_prefills_only_its_own_pages():
+    module, converted = tiny.exported("llama")
+    actual, expected = tiny.forced_logits(module, open_model(converted), (2, 31, 33, 140), "emulator", trace=True)
+    assert_close(actual, expected, DECODING)
+
+
+def test_prefill_costs_the_same_in_a_larger_cache():
+    def figures(tokens):
+        runner = open_runner(open_model(tiny.exported("llama")[1]), "cpu", 1, tokens, tokens)
+        program = lower(runner.entries()["prefill 128"].graph, Settings(), runner.loaded.model.state)
+        calls = Counter(call.function.rpartition(".")[2] for call in program.calls)
+        assert (calls["paged_fill_cache"], calls["copy"], program.host_steps) == (4, 0, [])
+        return estimate(program, N150)["seconds"]
+
+    assert figures(32768) < 1.1 * figures(1024)
 
 
 @pytest.mark.parametrize("reads_old_keys", [False, True])

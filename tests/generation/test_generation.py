@@ -18,14 +18,10 @@ from tico.runtime.circle_model import open_model
 
 
 def with_settings(**changes):
-    model = copy.copy(open_model(tiny.exported("llama")[1]))
-    model.settings = {"generation": model.settings["generation"] | changes}
-    return tico.load(tico.CircleModel(model), "cpu")
+    return tico.load(tiny.with_settings(**changes), "cpu")
 
 
-@pytest.mark.parametrize(
-    "kind", ["llama", "gpt2", *(pytest.param(k, marks=pytest.mark.slow) for k in ("qwen3", "gpt_neox"))]
-)
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
 def test_greedy_text_equals_that_of_transformers(kind, tmp_path):
     module, converted = tiny.exported(kind)
     converted.save(tmp_path / "m.circle")

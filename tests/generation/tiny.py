@@ -1,5 +1,6 @@
 """Language models with random weights, and a tokenizer of bytes. Nothing is downloaded."""
 
+from dataclasses import replace
 from functools import cache
 
 import torch
@@ -9,6 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 import tico
 from tico.generation.engine.opening import open_runner
 from tico.generation.engine.runner import Row
+from tico.runtime.circle_model import open_model
 
 CACHE_SIZE = 96
 TEMPLATE = (
@@ -60,6 +62,12 @@ def exported(kind):
     """The model and its export. Only Llama has a chat template."""
     module = model(kind)
     return module, tico.convert_for_generation(module, tokenizer(TEMPLATE if kind == "llama" else None), CACHE_SIZE)
+
+
+def with_settings(**changes):
+    """The exported Llama, with other settings in its file."""
+    made = open_model(exported("llama")[1])
+    return tico.CircleModel(replace(made, settings={"generation": made.settings["generation"] | changes}))
 
 
 def greedy(module, tokens, count):
