@@ -54,6 +54,12 @@ _BATCHES = {
     "batch": ("llama", _ONE_LAYER | dict(head_dim=64), "bf16"),
     "window": ("mistral", _ONE_LAYER, "bf16"),
     "experts": ("qwen3_moe", _ONE_LAYER, "bf16"),
+    "fast": ("llama", _ONE_LAYER | dict(head_dim=64), "fast"),
+    **{
+        f"wide/{kind}/{precision}": (kind, tiny.WIDE[kind], precision)
+        for kind in tiny.WIDE
+        for precision in ("bf16", "fast")
+    },
 }
 
 
@@ -165,7 +171,7 @@ def _llama(device, confirmed):
 
 def _batch(kind, sizes, precision, device, confirmed, **options):
     """Four sequences on both sides of a page, a window and a chunk."""
-    module = tiny.model(kind, initializer_range=0.05, **sizes)
+    module = tiny.model(kind, **{"initializer_range": 0.05} | sizes)
     model = open_model(tico.convert_for_generation(module, tiny.tokenizer(), 64))
     with _on(device) as checks:
         actual, expected = tiny.forced_logits(
@@ -176,9 +182,10 @@ def _batch(kind, sizes, precision, device, confirmed, **options):
 
 def _paged(number, device, confirmed):
     """Attention over pages alone, with random sizes."""
+    precision = "fast" if number % 3 == 2 else "bf16"
     module, calls = paged_cases.random_case(random.Random(f"paged/{number}/{device.arch}"))
     with _on(device) as checks:
-        actual, expected = paged_cases.results(module, calls, "simulator")
+        actual, expected = paged_cases.results(module, calls, "simulator", precision=precision)
     return checks, _failure(actual, expected, _DECODING_BOUND)
 
 

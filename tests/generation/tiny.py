@@ -22,7 +22,7 @@ _LAYERS = dict(hidden_size=128, num_hidden_layers=2, num_attention_heads=4, inte
 _GROUPED = _LAYERS | dict(num_key_value_heads=2, head_dim=32)
 CONFIGS = {
     "llama": _GROUPED | dict(tie_word_embeddings=True),
-    "gpt2": dict(n_embd=64, n_layer=2, n_head=2),
+    "gpt2": dict(n_embd=64, num_hidden_layers=2, n_head=2),
     "qwen3": _GROUPED,
     "gpt_neox": _LAYERS,
     "mistral": _GROUPED | dict(sliding_window=40),
@@ -38,6 +38,12 @@ CONFIGS = {
     "bloom": dict(hidden_size=64, n_layer=1, n_head=2),
     "lfm2": _GROUPED | dict(layer_types=["conv", "full_attention"]),
 }
+WIDE = {
+    "llama": dict(hidden_size=1536, intermediate_size=4096, num_attention_heads=24, num_key_value_heads=8, head_dim=64),
+    "gpt2": dict(n_embd=1536, n_inner=4096, n_head=24),
+}
+WIDE = {kind: sizes | dict(num_hidden_layers=1, initializer_range=0.02) for kind, sizes in WIDE.items()}
+"""One layer with rows and weights that are large enough to be sharded."""
 EAGER = {"gemma2": {"attn_implementation": "eager"}}
 """Fused attention has no cap."""
 

@@ -140,10 +140,10 @@ class Calls:
             self.program.weights.append(Weight(tensor, key, make))
         return self._weights[key, spec]
 
-    def state(self, name: str, initial: Recipe, spec: Spec) -> DeviceTensor:
+    def state(self, name: str, initial: Recipe, spec: Spec, is_paged: bool = False) -> DeviceTensor:
         """Add a state. Change it with `tt.copy(new, state)`, after the old value's last use."""
         tensor = DeviceTensor(replace(spec, fill=None))
-        self.program.states.append(State(tensor, name, initial))
+        self.program.states.append(State(tensor, name, initial, is_paged))
         return tensor
 
     @contextmanager

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from tico.program.specs import TILE_SIZE, round_up
+from tico.program.specs import TILE_SIZE, Memory, Spec, TtnnObject, round_up
 from tico.program.target import SMALLEST, TARGETS, Target
 
 HEIGHT, BLOCK, WIDTH = "HEIGHT_SHARDED", "BLOCK_SHARDED", "WIDTH_SHARDED"
@@ -17,6 +17,23 @@ BUDGET = 1_000_000
 LARGEST_SHARD = 250_000
 POOL_BUFFERS = 150_000
 _FEW_CHANNELS = 16
+BANKS = next(target.dram_banks for target in TARGETS if target.gains_by_banks)
+
+
+def tiles_in_a_bank(weight: Spec) -> int:
+    """The width of its shards, as Memory.BANKED."""
+    return math.ceil(weight.padded_shape[-1] / TILE_SIZE / BANKS)
+
+
+def memory_config_of(spec: Spec) -> Memory | TtnnObject | None:
+    """For an upload. None leaves it on the host."""
+    if spec.memory is not Memory.BANKED:
+        return None if spec.memory is Memory.HOST else spec.memory
+    banks = TtnnObject("ttnn.num_cores_to_corerangeset")(BANKS, TtnnObject("ttnn.CoreCoord")(BANKS, 1), True)
+    size = spec.padded_shape[-2], tiles_in_a_bank(spec) * TILE_SIZE
+    shards = TtnnObject("ttnn.ShardSpec")(banks, size, TtnnObject("ttnn.ShardOrientation.ROW_MAJOR"))
+    layout = TtnnObject(f"ttnn.TensorMemoryLayout.{WIDTH}")
+    return TtnnObject("ttnn.MemoryConfig")(layout, TtnnObject("ttnn.BufferType.DRAM"), shards)
 
 
 def _share(size: int, cores: int) -> int:

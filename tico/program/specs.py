@@ -54,6 +54,7 @@ class Memory(Constant):
     L1 = "ttnn.L1_MEMORY_CONFIG"
     SHARDED = "sharded"  # in L1, by a TtnnObject that was passed as memory_config
     PICKED = "picked by ttnn"  # possibly sharded: the Program predicts nothing
+    BANKED = "over the DRAM banks"  # a weight, of whose columns each bank holds a part
     HOST = "host"  # a convolution's weight, which ttnn prepares and moves on first use
 
     @property

@@ -296,6 +296,8 @@ class State:
     tensor: DeviceTensor
     name: str
     initial: Recipe
+    is_paged: bool = False
+    """Whether it is a language model's paged cache."""
 
 
 class Limit(NamedTuple):

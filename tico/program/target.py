@@ -28,6 +28,8 @@ class Target:
     dram_bytes_per_second: float
     best_fidelity: str
     """The highest math fidelity that is safe together with float32 accumulation."""
+    gains_by_banks: bool
+    """Whether weights that are sharded over the DRAM banks are read faster, at the fidelities that we use."""
 
     @property
     def name(self) -> str:
@@ -52,6 +54,7 @@ N150 = Target(
     dram_bytes=12 << 30,
     dram_bytes_per_second=288e9,
     best_fidelity="HiFi3",  # HiFi4 gives rare large errors there
+    gains_by_banks=True,
 )
 N300 = replace(N150, board="n300", chips=2, cores=64, grid=(7, 8))
 P150 = Target(
@@ -67,6 +70,7 @@ P150 = Target(
     dram_bytes=32 << 30,
     dram_bytes_per_second=512e9,
     best_fidelity="HiFi4",
+    gains_by_banks=False,
 )
 TARGETS = (N150, N300, P150)
 """The first is the default."""

@@ -15,7 +15,8 @@ from tico.devices.ttnn.execution.transfers import exact_range, to_device
 from tico.ir import Entry, ops
 from tico.program.calls import FUNCTIONS
 from tico.program.listing import format_source
-from tico.program.specs import Memory, Spec, TtnnObject
+from tico.program.sharding import memory_config_of
+from tico.program.specs import Spec, TtnnObject
 from tico.program.steps import (
     Branch,
     Call,
@@ -38,7 +39,7 @@ SCRIPT, WEIGHTS = "ttnn_model.py", "ttnn_weights.pt"
 
 
 def form_of(spec: Spec) -> tuple[Any, ...]:
-    return spec.dtype, spec.layout, None if spec.memory is Memory.HOST else spec.memory
+    return spec.dtype, spec.layout, memory_config_of(spec)
 
 
 def _torch_dtype(tensor: HostTensor) -> TtnnObject:

@@ -60,6 +60,10 @@ def ATTEND_CHUNK(q: Value, *others: Value, scale: float, window: int) -> Type:
     return q.type
 
 
+def is_paged(state: Value) -> bool:
+    return any(node.op in (*_PAGED, WRITE_TOKENS, ATTEND_TOKENS, FILL_PAGES, ATTEND_CHUNK) for node in state.uses)
+
+
 def chunk_of(x: Value, cache: Value, pages: Value) -> int:
     """The kernel goes through queries and keys in chunks of so many. They divide the start, and all that it reads."""
     return math.gcd(x.static_shape[2], pages.static_shape[1] * cache.static_shape[2], _LARGEST_CHUNK)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from tico.lowering.place import attention, products
+from tico.lowering.place.banks import bank_weights
 from tico.lowering.place.narrowing import narrow_hidden_values
 from tico.lowering.place.residency import keep_in_l1, steps_beside_shards
+from tico.lowering.place.thin_rows import shard_thin_rows
 from tico.lowering.place.uploads import reorder_on_the_host
 from tico.program.steps import Program
 from tico.program.target import Target
@@ -22,9 +24,13 @@ def place(program: Program, target: Target) -> None:
     if not any(map(products.is_worth_tuning, program.calls)):
         return
     reorder_on_the_host(program)
+    if is_language_model := any(state.is_paged for state in program.states):
+        bank_weights(program, target)
+        shard_thin_rows(program, target)
     crowded = steps_beside_shards(program)
     tunable = [call for call in program.calls if call.function in _TUNERS and call not in crowded]
-    for call in tunable:
+    # A decode step's shards are one row of tiles high, so they leave a call its reserve.
+    for call in [call for call in program.calls if call.function in _TUNERS] if is_language_model else tunable:
         _TUNERS[call.function](call, products.RESERVE, target)
     narrow_hidden_values(program)
     room = keep_in_l1(program, crowded, target)

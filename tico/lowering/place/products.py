@@ -27,10 +27,10 @@ _REREAD_PENALTY = 1.1
 
 
 def is_worth_tuning(call: Call) -> bool:
-    return _is_tunable(call) and (product := product_of(call)).items * math.prod(product.sizes) >= _FEWEST_PAIRS
+    return is_tunable(call) and (product := product_of(call)).items * math.prod(product.sizes) >= _FEWEST_PAIRS
 
 
-def _is_tunable(call: Call) -> bool:
+def is_tunable(call: Call) -> bool:
     return (
         call.function in ("ttnn.linear", "ttnn.matmul")
         and math.prod(call.args[1].shape[:-2]) == 1
@@ -40,7 +40,7 @@ def _is_tunable(call: Call) -> bool:
 
 
 def tune(call: Call, room: int, target: Target) -> None:
-    if not _is_tunable(call):
+    if not is_tunable(call):
         return
     register = destination_tiles(call.kwargs["compute_kernel_config"])
     if best := best_blocking(product_of(call), register, room, target):

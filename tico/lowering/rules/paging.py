@@ -48,6 +48,12 @@ def _table(tt: Lowerer, pages: Value, cache: Value) -> DeviceTensor:
     return tt.once(("page table", pages, count), lambda: tt.rows(pages, dtype=INT32, bounds=(0, count - 1)))
 
 
+def _pages_of(tt: Lowerer, cache: Value) -> DeviceTensor:
+    """In the format that it is kept in."""
+    dtype = tt.held(cache)[0].dtype
+    return tt.tiles(cache, dtype=dtype if dtype.is_block_float else BFLOAT16)
+
+
 def _sharded(tt: Lowerer, x: Value) -> DeviceTensor:
     """Each sequence's heads on a core of their own."""
     ready = [y for y in tt.held(x) if not y.memory.is_interleaved and x.made_by(SPLIT_TOKENS, ROTATE_TOKENS)]
@@ -108,7 +114,7 @@ def rotate_heads(g: Builder, x: Value, cos: Value, sin: Value) -> Value:
 def write_tokens(tt: Lowerer, cache: Value, rows: Value, start: Value, pages: Value) -> DeviceTensor:
     _require_bfloat16(tt, cache)
     places = {"update_idxs_tensor": _positions(tt, start), "page_table": _table(tt, pages, cache)}
-    return tt.paged_update_cache(tt.tiles(cache, dtype=BFLOAT16), _sharded(tt, rows), **places)
+    return tt.paged_update_cache(_pages_of(tt, cache), _sharded(tt, rows), **places)
 
 
 @composes(WRITE_TOKENS)
@@ -131,9 +137,9 @@ def attend_tokens(
     _require_bfloat16(tt, tt.result)
     g, size = tt.g, q.static_shape[3]
     sink = g.pad(g.unsqueeze(_scaled(g, sinks[0], scale), 1), [(0, 0), (0, TILE_SIZE - 1)]) if sinks else None
-    return tt.paged_scaled_dot_product_attention_decode(
+    mixed = tt.paged_scaled_dot_product_attention_decode(
         _sharded(tt, q),
-        *(tt.tiles(cache, dtype=BFLOAT16) for cache in (keys, values)),
+        *(_pages_of(tt, cache) for cache in (keys, values)),
         page_table_tensor=_table(tt, pages, keys),
         cur_pos_tensor=_positions(tt, start),
         attention_sink=sink and tt.tiles(sink, dtype=BFLOAT16),
@@ -143,6 +149,8 @@ def attend_tokens(
         compute_kernel_config=tt.formats.compute if heads_fit(size, tt.formats.compute) else tt.formats.narrow_compute,
         memory_config=DRAM,
     )
+    # The heads side by side, in the shape that the model's other activations have.
+    return tt.tiles(mixed, shape=(1, q.shape[1], q.shape[2] * size))
 
 
 @composes(ATTEND_TOKENS)
@@ -162,7 +170,8 @@ def fill_pages(tt: Lowerer, cache: Value, rows: Value, start: Value, pages: Valu
         return tt.rows(g.gather(pages, columns, 1), dtype=INT32)
 
     own = table if count == pages.shape[1] else tt.once(("own pages", start, pages, count), own_pages)
-    return tt.paged_fill_cache(tt.tiles(cache, dtype=BFLOAT16), tt.tiles(rows, dtype=BFLOAT16), own, batch_idx=0)
+    kept = _pages_of(tt, cache)
+    return tt.paged_fill_cache(kept, tt.tiles(rows, dtype=kept.dtype), own, batch_idx=0)
 
 
 @composes(FILL_PAGES)
@@ -187,7 +196,8 @@ def attend_chunk(
     if missing := -table.shape[1] % TABLE_ALIGNMENT:
         table = tt.once(("aligned table", table), partial(tt.pad, table, [(0, 0), (0, missing)], 0))
     return tt.chunked_scaled_dot_product_attention(
-        *(tt.tiles(x, dtype=BFLOAT16) for x in (q, keys, values)),
+        tt.tiles(q, dtype=BFLOAT16),
+        *(_pages_of(tt, cache) for cache in (keys, values)),
         table,
         chunk_start_idx_tensor=_positions(tt, start),
         attention_sink=tt.tiles(_scaled(tt.g, sinks[0], scale), shape=(1, q.shape[1], 1, 1), dtype=BFLOAT16)

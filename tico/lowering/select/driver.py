@@ -10,6 +10,7 @@ from tico.errors import TicoError
 from tico.ir import Data, Graph, Node, Value, ops
 from tico.ir.decompositions import decompose
 from tico.ir.digits import is_short_product
+from tico.lowering.fusion.paging import is_paged
 from tico.lowering.plan.schedule import final_downloads
 from tico.lowering.rules.activation import separate_activation
 from tico.lowering.rules.short_products import product_by_elements
@@ -51,8 +52,8 @@ class Driver:
             tt.bind(x, tt.input(x.static_shape, str(x.dtype), x.name))
         states = {}
         for name, x in graph.state_before.items():
-            spec = Spec(x.static_shape or (1,), tt.formats.of(x), TILE)
-            states[name] = tt.state(name, partial(_initial_state, initial, name), spec)
+            spec = Spec(x.static_shape or (1,), tt.formats.of_state(x), TILE)
+            states[name] = tt.state(name, partial(_initial_state, initial, name), spec, is_paged(x))
             tt.bind(x, states[name])
         self._lower_all(graph.nodes)
         tt.node, tt.source = graph.end, None

@@ -8,6 +8,7 @@ from tico.ir import Graph, Node, Value, ops
 from tico.ir.digits import ANGLES, COMPARISONS, PRODUCTS, RANKINGS, ROUNDINGS, Digits
 from tico.lowering.fusion.activation import ACTIVATED
 from tico.lowering.fusion.experts import CHOICES
+from tico.lowering.fusion.paging import is_paged
 from tico.lowering.select.nonfinite import tested_values
 from tico.lowering.select.overrides import Overrides
 from tico.program.specs import BFLOAT4_B, BFLOAT8_B, BFLOAT16, FLOAT32, INT32, DataType, TtnnObject, compute_config
@@ -58,6 +59,11 @@ class Formats:
         if value.dtype.is_integer:
             return INT32
         return FLOAT32 if value in self.wide else self.float
+
+    def of_state(self, x: Value) -> DataType:
+        """A decode step reads all of a sequence's keys and values, so `fast` keeps those in block floats too."""
+        is_small = self.precision == "fast" and is_paged(x) and self.of(x) is BFLOAT16
+        return BFLOAT8_B if is_small else self.of(x)
 
     def is_wide(self, node: Node) -> bool:
         """Whether the node computes in float32 at any precision. A layer does not just because it reads coordinates."""

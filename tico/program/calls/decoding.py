@@ -15,7 +15,7 @@ from tico.program.calls.table import (
     require_interleaved,
     require_tiles,
 )
-from tico.program.specs import BFLOAT16, INT32, ROW_MAJOR, TILE_SIZE, Memory, Spec, TtnnObject, round_up
+from tico.program.specs import BFLOAT8_B, BFLOAT16, INT32, ROW_MAJOR, TILE_SIZE, Memory, Spec, TtnnObject, round_up
 
 
 def one_core_each(shape: Sequence[int]) -> TtnnObject:
@@ -39,7 +39,7 @@ def heads_fit(size: int, compute_config: TtnnObject | None) -> bool:
 
 def require_cache(cache: Spec, heads: Spec) -> None:
     require_tiles(cache, heads)
-    require_dtype((BFLOAT16,), cache, heads)
+    require_dtype((BFLOAT16, BFLOAT8_B), cache, heads)
     require_interleaved(cache)
     refuse_unless(cache.rank == 4 and not cache.is_padded, "needs a cache of whole tiles")
     refuse_unless(heads.rank == 4 and heads.shape[0] == 1 and heads.shape[3] == cache.shape[3], "needs one head size")
@@ -84,7 +84,7 @@ def nlp_create_qkv_heads_decode(x: Spec, *, num_heads: int, num_kv_heads: int) -
 @declares(
     "ttnn.experimental.paged_update_cache",
     writes=0,
-    priced_as="move",
+    exact=True,
     path=lambda cache, new, **places: {"several sequences": new.shape[1] > 1},
 )
 def paged_update_cache(cache: Spec, new: Spec, *, update_idxs_tensor: Spec, page_table: Spec | None = None) -> Spec:

@@ -7,6 +7,7 @@ from typing import Any
 
 from tico.program.calls.elementwise import require_activation
 from tico.program.calls.table import (
+    FLOAT32_DESTINATION_TILES,
     FLOAT32_TILE_BYTES,
     KernelPath,
     declares,
@@ -18,12 +19,15 @@ from tico.program.calls.table import (
     tile_bytes,
     tiles_of,
 )
+from tico.program.sharding import BANKS, tiles_in_a_bank
 from tico.program.specs import BFLOAT16, DRAM, FLOATS, UINT16, DataType, Memory, Spec, TtnnObject
 
 RECTANGLE_CONFIG = "ttnn.MatmulMultiCoreReuseMultiCastProgramConfig"
 """Each row of cores shares its rows of the first operand, and each column its columns of the second."""
 LINE_CONFIG = "ttnn.MatmulMultiCoreReuseMultiCast1DProgramConfig"
 """All cores share one operand, the first with `mcast_in0`, and each reads its own part of the other."""
+BANKED_CONFIG = "ttnn.MatmulMultiCoreReuseMultiCastDRAMShardedProgramConfig"
+"""For one row of tiles. The core next to each DRAM bank computes the columns that lie in it."""
 _BLOCKS = ("per_core_M", "per_core_N", "out_block_h", "out_block_w", "out_subblock_h", "out_subblock_w", "in0_block_w")
 NARROW = 8
 """ttnn spreads a product over a line of cores once one side of its result is this many times the other."""
@@ -46,11 +50,19 @@ def block_bytes(a: Spec, b: Spec, result: Spec, height: int, width: int, depth: 
     return operands + height * width * (tile_bytes(result) + FLOAT32_TILE_BYTES) + (width + 2) * FLOAT32_TILE_BYTES
 
 
+def banked_bytes(b: Spec, depth: int) -> int:
+    """Three blocks of a bank's columns, two of the row, and the result with its partial sums and its bias."""
+    width = tiles_in_a_bank(b) + FLOAT32_DESTINATION_TILES  # ttnn fills it up to whole subblocks
+    return depth * (3 * width * tile_bytes(b) + FLOAT32_TILE_BYTES) + 2 * width * FLOAT32_TILE_BYTES
+
+
 def _product_buffers(
     a: Spec, b: Spec, *, dtype: DataType | None = None, program_config: TtnnObject | None = None, **options: Any
 ) -> int | None:
     if program_config is None:
         return None
+    if program_config.path == BANKED_CONFIG:
+        return banked_bytes(b, program_config.option("in0_block_w"))
     _, _, height, width, _, _, depth = blocks_of(program_config)
     return block_bytes(a, b, a.like(dtype=dtype or a.dtype), height, width, depth)
 
@@ -74,7 +86,20 @@ def _require_blocks(a: Spec, b: Spec, config: TtnnObject, compute: TtnnObject | 
     refuse_unless(height * down >= rows and width * across >= columns, "needs more cores than the grid has")
 
 
+def _require_banks(a: Spec, b: Spec, config: TtnnObject | None) -> None:
+    path = config and config.path
+    refuse_unless(b.memory is Memory.BANKED and path in (BANKED_CONFIG, RECTANGLE_CONFIG), "cannot read from banks so")
+    assert config is not None
+    if path == BANKED_CONFIG:
+        refuse_unless(_folded_sizes(a, b)[0] == 1 and not a.memory.is_interleaved, "needs one sharded row of tiles")
+    else:
+        is_whole = config.option("out_block_w") == config.option("per_core_N")
+        refuse_unless(is_whole, "reads from banks the first block of a core's columns for every block")
+
+
 def _blocked_path(a: Spec, b: Spec, config: TtnnObject) -> KernelPath:
+    if config.path == BANKED_CONFIG:
+        return {"uneven shares": tiles_of(b.shape[-1]) % BANKS}
     (rows, inner, columns), (height, width, block_h, block_w, _, _, depth) = _folded_sizes(a, b), blocks_of(config)
     return {
         "a matrix for each item": math.prod(b.shape[:-2]) > 1,
@@ -139,8 +164,12 @@ def matmul(
     refuse_unless(inner == depth, f"cannot multiply {list(a.shape)} by {list(b.shape)}")
     batches_fit = math.prod(b.shape[:-2]) == 1 or a.shape[:-2] == b.shape[:-2]
     refuse_unless(batches_fit, "broadcasts only a second operand that is a single matrix")
+    is_banked = program_config is not None and program_config.path == BANKED_CONFIG
+    if is_banked or b.memory is Memory.BANKED:
+        _require_banks(a, b, program_config)
     if program_config is not None:
         refuse_unless(not (activation or core_grid), "takes its grid and its activation from a program config")
+    if program_config is not None and not is_banked:
         _require_blocks(a, b, program_config, compute_kernel_config)
     memory = DRAM if a.memory.is_interleaved else Memory.PICKED
     return a.like(shape=(*a.shape[:-2], rows, columns), dtype=dtype or a.dtype, memory=memory)
@@ -155,6 +184,9 @@ def linear(a: Spec, b: Spec, *, bias: Spec | None = None, **options: Any) -> Spe
         require_dtype(FLOATS, bias)
         is_row = bias.shape[-1:] == result.shape[-1:] and math.prod(bias.shape[:-1]) == 1
         refuse_unless(is_row and bias.rank <= result.rank, "needs a bias of one row")
+        refuse_unless(
+            (bias.memory is Memory.BANKED) == (b.memory is Memory.BANKED), "needs the bias where the weight is"
+        )
     return result
 
 

@@ -18,6 +18,8 @@ from tico.program.calls.table import (
 )
 from tico.program.specs import BFLOAT8_B, BFLOAT16, FLOAT32, TILE_SIZE, Spec, TtnnObject
 
+SHARDED_NORM_CONFIG = "ttnn.LayerNormShardedMultiCoreProgramConfig"
+
 
 def _require_narrow(*operands: Spec | None) -> None:
     """These kernels subtract on the matrix engine, so what float32 numbers near 100 differ by is lost."""
@@ -29,6 +31,8 @@ def _require_narrow(*operands: Spec | None) -> None:
 
 def _norm_path(x: Spec, **options: Any) -> KernelPath:
     """ttnn goes over a row in several passes once its buffers outgrow L1, which no row of 64 tiles makes them do."""
+    if config := options.get("program_config"):
+        return {"several subblocks": config.option("block_w") > config.option("subblock_w")}
     tiles = tiles_of(x.shape[-1])
     return {"padded row": x.shape[-1] % TILE_SIZE, "long row": 64 < tiles <= 256, "row beyond L1": tiles > 256}
 
@@ -59,6 +63,7 @@ def norm(
     weight: Spec | None = None,
     bias: Spec | None = None,
     residual_input_tensor: Spec | None = None,
+    program_config: TtnnObject | None = None,
     compute_kernel_config: TtnnObject | None = None,
 ) -> Spec:
     """Normalises `x + residual_input_tensor` over the last dimension."""
@@ -66,6 +71,7 @@ def norm(
     _require_narrow(x, residual_input_tensor)
     require_dtype((BFLOAT16, FLOAT32), weight, bias)
     refuse_unless(x.rank, "needs a dimension to normalise")
+    refuse_unless(program_config is None or not x.memory.is_interleaved, "takes a config only for shards")
     for row in filter(None, (weight, bias)):
         is_row = row.shape[-1:] == x.shape[-1:] and math.prod(row.shape[:-1]) == 1
         refuse_unless(is_row, "needs a weight and a bias of one row")

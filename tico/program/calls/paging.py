@@ -31,7 +31,7 @@ def _decode_path(q: Spec, k: Spec, v: Spec, *, page_table_tensor: Spec, **option
     }
 
 
-@declares("ttnn.experimental.paged_fill_cache", writes=0, priced_as="move", buffer_bytes=few_tiles)
+@declares("ttnn.experimental.paged_fill_cache", writes=0, exact=True, buffer_bytes=few_tiles)
 def paged_fill_cache(cache: Spec, new: Spec, page_table: Spec, *, batch_idx: int) -> Spec:
     """`new` [1, heads, tokens, size] goes to the table's pages, from its first."""
     require_cache(cache, new)

@@ -11,12 +11,13 @@ from typing import Any
 from tico.program.buffers import is_view
 from tico.program.calls import FUNCTIONS
 from tico.program.calls.elementwise import OPERAND_ACTIVATIONS
-from tico.program.calls.matmul import NARROW, blocks_of, fused_activation
+from tico.program.calls.matmul import BANKED_CONFIG, NARROW, blocks_of, fused_activation
 from tico.program.calls.table import resized, specs_of, tiles_of
 from tico.program.cost.products import (
     Blocking,
     Product,
     attention_work,
+    banked_work,
     convolution_work,
     decoding_work,
     one_of_a_stack,
@@ -75,6 +76,16 @@ def _streams(kernel: str, call: Call, target: Target) -> list[Work]:
     return [_launch([kernel], *_operands(call), target)]
 
 
+def _norm(call: Call, target: Target) -> list[Work]:
+    """Sharded by width, each core takes its part of the one row."""
+    reads, writes = _operands(call)
+    if share := option(call, "block_w"):
+        reads, writes = (
+            [replace(x, shape=(*x.shape[:-1], share * TILE_SIZE)) for x in part] for part in (reads, writes)
+        )
+    return [_launch(["norm"], reads, writes, target)]
+
+
 def _activation(activation: TtnnObject | None) -> str | None:
     if activation is None or not activation.args:
         return None
@@ -110,6 +121,8 @@ def _reorder(call: Call, target: Target) -> list[Work]:
 
 def product_of(call: Call) -> Product:
     a, b = specs_of(call.args)
+    if b.memory is Memory.BANKED:  # only `banked_work` gains by it
+        b = replace(b, memory=DRAM)
     if call.kwargs.get("transpose_b"):
         b = replace(b, shape=(*b.shape[:-2], b.shape[-1], b.shape[-2]))
     return Product(a, b, call.results[0].spec, passes_of(call), _activation(fused_activation(**call.kwargs)))
@@ -119,6 +132,8 @@ def _product(call: Call, target: Target) -> list[Work]:
     product, config = product_of(call), call.kwargs.get("program_config")
     if config is None:
         return [product_work(product, _chosen_by_ttnn(product, "core_grid" in call.kwargs, target), target)]
+    if config.path == BANKED_CONFIG:
+        return [banked_work(product, config.option("in0_block_w"), target)]
     return [product_work(product, _blocking(config, 1 if product.has_one_matrix else product.items), target)]
 
 
@@ -207,8 +222,9 @@ def _paged_prefill(call: Call, target: Target) -> list[Work]:
 
 PRICES: dict[str, Callable[[Call, Target], list[Work]]] = {
     **{kernel: partial(_elementwise, kernel) for kernel in ("arithmetic", "function", "gelu")},
-    **{kernel: partial(_streams, kernel) for kernel in ("norm", "softmax", "link", "other")},
+    **{kernel: partial(_streams, kernel) for kernel in ("softmax", "link", "other")},
     "reduction": partial(_streams, "arithmetic"),
+    "norm": _norm,
     "move": _move,
     "reorder": _reorder,
     "product": _product,

@@ -111,6 +111,13 @@ def product_work(product: Product, blocking: Blocking, target: Target) -> Work:
     return work
 
 
+def banked_work(product: Product, depth: int, target: Target) -> Work:
+    """For one row of tiles, with the operands as ttnn's DRAM-sharded product takes them."""
+    a, result = (replace(x, memory=Memory.SHARDED) for x in (product.a, product.result))
+    blocking = Blocking(1, math.ceil(product.sizes[2] / target.dram_banks), depth)
+    return product_work(replace(product, a=a, result=result, is_banked=True), blocking, target)
+
+
 def convolution_work(product: Product, blocking: Blocking, window_rows: int, target: Target) -> Work:
     """A product whose first operand is the image's windows. A core gathers them row by row, and tilizes them."""
     gathered = replace(product, a=replace(product.a, memory=Memory.SHARDED))

@@ -56,7 +56,7 @@ def _dram_bytes(call: Call) -> int:
             return replace(
                 tensor.spec, shape=(math.prod(tensor.shape) // channels, channels), dtype=dtype, layout=TILE
             ).nbytes
-        return tensor.spec.nbytes if tensor.memory is DRAM else 0
+        return tensor.spec.nbytes if tensor.memory in (DRAM, Memory.BANKED) else 0
 
     function = FUNCTIONS[call.function]
     read = {x: size(x) for x in replace(call, kwargs=function.own_arguments(call.kwargs)).operands}

@@ -12,7 +12,8 @@ from __future__ import annotations
 from typing import Any
 
 from tico.program.calls import FUNCTIONS
-from tico.program.calls.matmul import LINE_CONFIG, RECTANGLE_CONFIG
+from tico.program.calls.matmul import BANKED_CONFIG, LINE_CONFIG, RECTANGLE_CONFIG
+from tico.program.calls.norm import SHARDED_NORM_CONFIG
 from tico.program.calls.table import specs_of
 from tico.program.specs import DRAM, GELU_FROM_TABLE, L1, TILE, Constant, DataType, Layout, Memory, Spec, TtnnObject
 from tico.program.steps import Call
@@ -21,6 +22,7 @@ _WORDS: dict[Any, str] = {
     **{DataType.FLOAT32: "fp32", DataType.BFLOAT16: "bf16", DataType.BFLOAT8_B: "bfp8", DataType.BFLOAT4_B: "bfp4"},
     **{Layout.ROW_MAJOR: "rows", Layout.TILE: "tiles", Memory.PICKED: "sharded"},
 }
+_SUMMED_UP = {LINE_CONFIG: "blocks", RECTANGLE_CONFIG: "blocks", BANKED_CONFIG: "banks", SHARDED_NORM_CONFIG: "shards"}
 _COMPUTE_FLAGS = {"math_approx_mode": "approx", "fp32_dest_acc_en": "fp32_acc", "packer_l1_acc": "l1_acc"}
 _COMPUTE_KEYWORDS = ("compute_kernel_config", "compute_config")
 _IDLE_KEYWORDS = ("device", "keepdim", "compute_with_storage_grid_size", "bias_tensor", "weight_tensor")
@@ -71,8 +73,8 @@ def _config(config: TtnnObject) -> str:
         return " ".join([fidelity.name, *(word for flag, word in _COMPUTE_FLAGS.items() if config.option(flag))])
     if config == GELU_FROM_TABLE:
         return "GELU table"
-    if config.path in (LINE_CONFIG, RECTANGLE_CONFIG):
-        return " ".join(["blocks", _word(config.option("fused_activation"))]).strip()
+    if config.path in _SUMMED_UP:
+        return " ".join([_SUMMED_UP[config.path], _word(config.option("fused_activation"))]).strip()
     options = (_keyword(key, x, str(x) if type(x) is int else _word(x)) for key, x in sorted(config.kwargs))
     words = [word for word in (*map(_word, config.args), *options) if word]
     return words[0] if len(words) == 1 else f"[{' '.join(words)}]"

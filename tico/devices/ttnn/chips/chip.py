@@ -23,6 +23,7 @@ from tico.devices.ttnn.chips.fence import Fence
 from tico.devices.ttnn.device import Device, Handle, WeightUploader, reason_of, warn
 from tico.errors import DeviceError
 from tico.program.per_chip import Shards
+from tico.program.sharding import memory_config_of
 from tico.program.specs import DRAM, L1, Constant, DataType, Layout, Memory, Spec, TtnnObject
 from tico.program.steps import Call, Program, Weight
 
@@ -248,7 +249,8 @@ class TtnnDevice(Device):
     def _placed(self, tensor: Handle, spec: Spec) -> Handle:
         if spec.memory is Memory.HOST:
             return tensor
-        return self.ttnn.to_device(tensor, self.handle, memory_config=self._constants[spec.memory])
+        memory = self._constants.get(spec.memory) or self.resolve(memory_config_of(spec))
+        return self.ttnn.to_device(tensor, self.handle, memory_config=memory)
 
     def write(self, data: torch.Tensor, spec: Spec, target: Handle) -> None:
         self.ttnn.copy_host_to_device_tensor(self._on_host(data, spec), target)

@@ -160,6 +160,12 @@ def chunked_attention(launch: Launch, q: Tensor, *operands: Tensor, scale: float
     )
 
 
+@models("experimental.paged_update_cache", "experimental.paged_fill_cache")
+def write_pages(launch: Launch, cache: Tensor, new: Tensor, *table: Tensor, **options: Any) -> Tensor:
+    """Only the new rows are rounded. A fill copies tiles that have the cache's format already."""
+    return launch.meaning(cache, new if table else launch.packed(new), *table, **options)
+
+
 @models("experimental.rotary_embedding_hf")
 def rotary_embedding(
     launch: Launch,

@@ -35,7 +35,7 @@ def paged_update_cache(
 ) -> Tensor:
     if page_table is None:
         return cache.select_scatter(new[0], 2, place_in(cache, update_idxs_tensor))
-    cache, size = cache.clone(), cache.shape[2]
+    size = cache.shape[2]  # in place, as ttnn does it: a copy of the whole cache would take most of a step
     for rows, position, pages in zip(new[0], update_idxs_tensor.tolist(), page_table):
         cache[pages_up_to(cache, pages, position + 1)[-1], :, position % size] = rows
     return cache

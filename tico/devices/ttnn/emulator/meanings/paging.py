@@ -76,7 +76,7 @@ def seen_in_prefill(
 @emulates("ttnn.experimental.paged_fill_cache")
 def paged_fill_cache(cache: Tensor, new: Tensor, page_table: Tensor, *, batch_idx: int) -> Tensor:
     pages = pages_up_to(cache, page_table[batch_idx], new.shape[2])
-    return cache.index_copy(0, pages, new[0].unflatten(1, (len(pages), -1)).transpose(0, 1))
+    return cache.index_copy_(0, pages, new[0].unflatten(1, (len(pages), -1)).transpose(0, 1))
 
 
 @emulates("ttnn.transformer.paged_scaled_dot_product_attention_decode")
