@@ -23,8 +23,12 @@ import transformers
 import tico
 from tests.zoo import ZOO
 from tico.devices.ttnn.chips.mock import open_mock
+from tico.generation.engine.opening import open_runner
+from tico.generation.engine.runner import Row
+from tico.generation.probing import ordinary_tokens
 from tico.generation.tokens import decode, prefill
 from tico.program.steps import Upload
+from tico.runtime.circle_model import open_model
 from tico.runtime.session import loaded_model
 
 PROMPTS = [
@@ -34,7 +38,10 @@ PROMPTS = [
     "Here is a Python function that sorts a list, with an explanation:",
     "The history of the printing press begins",
 ]
-NEW_TOKENS, LEAST_AGREEMENT, MOST_LAUNCHES_A_LAYER = 64, 0.95, 17
+NEW_TOKENS, MOST_LAUNCHES_A_LAYER = 64, 17
+LEAST_AGREEMENT = {"bf16": 0.95, "fast": 0.9}
+LENGTHS = [*range(1, 18), 31, 32, 33, 63, 64, 65, 95, 96, 97, 127, 128, 129, 255, 257, 513]
+"""Of 32 prompts, on both sides of pages and chunks."""
 
 Finding = tuple[str, bool]
 
@@ -57,6 +64,11 @@ class Subject:
         """For each prompt, its tokens and those that transformers adds."""
         return [self._answer(prompt) for prompt in PROMPTS]
 
+    def exported(self) -> Path:
+        if not self.path.exists():
+            tico.convert_for_generation(self.module, self.tokenizer).save(self.path)
+        return self.path
+
     def _answer(self, prompt: str) -> tuple[list[int], list[int]]:
         if self.tokenizer.chat_template:
             messages = [{"role": "user", "content": prompt}]
@@ -68,27 +80,48 @@ class Subject:
         return tokens[:count], tokens[count:]
 
 
-def on_cpu(subject: Subject, session: tico.Session) -> Iterator[Finding]:
+def on_cpu(subject: Subject) -> Iterator[Finding]:
     equal = 0
-    for prompt, answer in zip(PROMPTS, subject.answers):
-        generation = tico.generate(session, prompt, max_new_tokens=NEW_TOKENS)
-        list(generation)
-        equal += (generation.prompt_tokens, generation.tokens) == answer
+    with tico.load(subject.exported(), "cpu") as session:
+        for prompt, answer in zip(PROMPTS, subject.answers):
+            generation = tico.generate(session, prompt, max_new_tokens=NEW_TOKENS)
+            list(generation)
+            equal += (generation.prompt_tokens, generation.tokens) == answer
     total = sum(len(tokens) for _, tokens in subject.answers)
     yield f"{equal} of {len(PROMPTS)} answers are equal, of {total} tokens in all", equal == len(PROMPTS)
 
+    text = ordinary_tokens(subject.tokenizer.backend_tokenizer, 600)
+    prompts = [text[start : start + length] for start, length in enumerate(LENGTHS)]
+    with tico.Engine(subject.exported(), "cpu", cache_tokens=1024) as engine:
+        answers, preemptions = engine.generate(prompts, max_new_tokens=4), engine.stats()["preemptions"]
+    equal = 0
+    for prompt, answer in zip(prompts, answers):
+        made = subject.module.generate(prompt[None], attention_mask=torch.ones(1, len(prompt)), max_new_tokens=4)
+        equal += made[0, len(prompt) :].tolist() == answer.tokens
+    yield f"among {len(prompts)} requests, with {preemptions} preemptions, {equal} are equal", equal == len(prompts)
 
-def on_emulator(subject: Subject, session: tico.Session) -> Iterator[Finding]:
-    agreed = []
-    for prompt, tokens in subject.answers:
-        agreed.append(int(prefill(session, prompt).argmax()) == tokens[0])
-        for place, (token, following) in enumerate(pairwise(tokens), len(prompt)):
-            agreed.append(int(decode(session, token, place).argmax()) == following)
-    share = sum(agreed) / len(agreed)
-    yield f"the top choice agrees at {sum(agreed)} of {len(agreed)} steps, {share:.1%}", share >= LEAST_AGREEMENT
+
+def on_emulator(subject: Subject) -> Iterator[Finding]:
+    """All answers are decoded as one batch, each fed the tokens of transformers."""
+    model, count = open_model(subject.exported()), len(PROMPTS)
+    for precision, least in LEAST_AGREEMENT.items():
+        runner = open_runner(model, "emulator", count, count * 128, 128, precision=precision, fallback=False)
+        texts = [(*answer, range(1 + 4 * place, 5 + 4 * place)) for place, answer in enumerate(subject.answers)]
+        with runner.loaded:
+            agreed = [int(runner.prefill_all(Row(prompt, 0, pages)).argmax()) == new[0] for prompt, new, pages in texts]
+            for step in range(1, NEW_TOKENS):
+                texts = [text for text in texts if len(text[1]) > step]
+                rows = [Row([new[step - 1]], len(prompt) + step - 1, pages) for prompt, new, pages in texts]
+                agreed += [int(logits.argmax()) == text[1][step] for logits, text in zip(runner.decode(rows), texts)]
+        share = sum(agreed) / len(agreed)
+        yield (
+            f"in {precision} the top choice agrees at {sum(agreed)} of {len(agreed)} steps, {share:.1%}",
+            share >= least,
+        )
 
 
-def on_mock(subject: Subject, session: tico.Session) -> Iterator[Finding]:
+def on_mock(subject: Subject) -> Iterator[Finding]:
+    session = tico.load(subject.exported(), "mock")
     mock = open_mock()
     try:
         prefill(session, [5] * 10)
@@ -109,6 +142,7 @@ def on_mock(subject: Subject, session: tico.Session) -> Iterator[Finding]:
         yield f"{report['launches']} launches for {layers} layers; a layer has {most}", most <= MOST_LAUNCHES_A_LAYER
     finally:
         mock.close()
+        session.close()
 
 
 def launches_between_attentions(session: tico.Session, mock: Any) -> list[int]:
@@ -138,13 +172,10 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         for name in options.models:
             subject = Subject(ZOO[name].repository, Path(options.keep or scratch, f"{name}.circle"))
-            if not subject.path.exists():
-                tico.convert_for_generation(subject.module, subject.tokenizer).save(subject.path)
             for device in options.devices:
-                with tico.load(subject.path, device) as session:
-                    for finding, is_met in CHECKS[device](subject, session):
-                        print(f"{name} on {device}: {finding}{'' if is_met else '  MISSED'}", flush=True)
-                        missed |= not is_met
+                for finding, is_met in CHECKS[device](subject):
+                    print(f"{name} on {device}: {finding}{'' if is_met else '  MISSED'}", flush=True)
+                    missed |= not is_met
     return int(missed)
 
 
