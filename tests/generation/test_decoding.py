@@ -69,9 +69,10 @@ def test_other_ways_to_run(options, tolerance, in_place):
         assert calls_of(session)["paged_update_cache"] == in_place
 
 
-def test_a_traced_batch_decodes_in_place_and_prefills_only_its_own_pages():
+@pytest.mark.parametrize("device", ["emulator", pytest.param("simulator", marks=pytest.mark.simulator)])
+def test_a_traced_batch_is_right(device):
     module, converted = tiny.exported("llama")
-    actual, expected = tiny.forced_logits(module, open_model(converted), (2, 31, 33, 140), "emulator", trace=True)
+    actual, expected = tiny.forced_logits(module, open_model(converted), (2, 31, 33, 100), device, trace=True)
     assert_close(actual, expected, DECODING)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 
 from tico.devices.cpu.weights import memory_bytes
 from tico.devices.registry import DEVICES
+from tico.devices.ttnn.execution.tracing import Untraceable
 from tico.errors import InputError
 from tico.generation.engine.request import Requests
 from tico.generation.engine.runner import Runner, runner_for
@@ -57,14 +59,21 @@ def open_runner(
     page_size: int = PAGE_SIZE,
     **options: Any,
 ) -> Runner:
-    """`options` are those of `tico.load`. A card is traced unless they say otherwise."""
+    """`options` are those of `tico.load`. Unless they say, a card is traced if it can be."""
     device = choose_device(device)
     capabilities = DEVICES[device]
     if cache_tokens is not None:
         pages = math.ceil(math.ceil(cache_tokens / GRAIN) * GRAIN / page_size)
         model = with_pages(model, 1 + pages, page_size)
         _require_room(model, cache_tokens, device, options)
-    options["trace"] = capabilities.is_card if options.get("trace") is None else options["trace"]
+    if options.get("trace") is None and capabilities.is_card:
+        with suppress(Untraceable):
+            return _opened(model, device, longest, sequences, options | {"trace": True})
+    return _opened(model, device, longest, sequences, options | {"trace": bool(options.get("trace"))})
+
+
+def _opened(model: Model, device: str, longest: int, sequences: int, options: dict[str, Any]) -> Runner:
+    capabilities = DEVICES[device]
     loaded = LoadedModel(model, device, **options)
     try:
         runner = runner_for(loaded, longest, sequences)

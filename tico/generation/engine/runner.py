@@ -20,7 +20,7 @@ from tico.runtime.session import Session
 
 _CHUNKS_ON_A_CHIP, _BATCHES_ON_A_CHIP = (32, 128, 512, 2048), (1, 8, 32)
 """A chip computes 32 rows as quickly as one, and each shape costs it compiled kernels and a trace."""
-_CHUNKS, _BATCHES = (16, 32, 64, 128, 256, 512), (1, 2, 4, 8, 12, 16, 24, 32)
+_CHUNKS, _BATCHES = (16, 32, 48, 64, 96, 128, 192, 256, 512), (1, 2, 4, 8, 12, 16, 24, 32)
 
 
 class Row(NamedTuple):
@@ -98,11 +98,15 @@ class PagedRunner(Runner):
         is_chip = loaded.capabilities.runs_programs
         chunks, batches = (_CHUNKS_ON_A_CHIP, _BATCHES_ON_A_CHIP) if is_chip else (_CHUNKS, _BATCHES)
         self.grain = max(math.gcd(self._room, GRAIN if is_chip else PAGE_SIZE), self.page_size)
-        self._chunks = sorted({self.grain, *(size for size in chunks if size <= self._room)})
+        usable = (size for size in chunks if size <= self._room and not (is_chip and size % self.page_size))
+        self._chunks = sorted({self.grain, *usable})
         self._batches = [size for size in batches if size < sequences] + [
             size for size in batches if size >= sequences
         ][:1]
         self.most_tokens, self.most_rows = self._chunks[-1], self._batches[-1]
+        self._spare = self.grain if is_chip else chunks[0]
+        """So much padding is cheaper than another pass over the weights."""
+        loaded.most_shapes += len(self._chunks) + len(self._batches)
         self._entries: dict[tuple[int, int], Entry] = {}
 
     def prefill(self, row: Row) -> tuple[Tensor, int]:
@@ -120,7 +124,7 @@ class PagedRunner(Runner):
     def _chunk_for(self, count: int, room: int) -> int:
         """The smallest that holds the tokens, unless too much of it would be padding. Else the largest they fill."""
         sizes = [size for size in self._chunks if size <= room]
-        holding = [size for size in sizes if count <= size <= count + max(self.grain, count // 4)]
+        holding = [size for size in sizes if count <= size <= count + max(self._spare, count // 8)]
         return holding[0] if holding else max(size for size in sizes if size <= count)
 
     def _entry(self, sequences: int, tokens: int) -> Entry:

@@ -38,11 +38,15 @@ from tico.program.steps import (
 )
 
 
+class Untraceable(DeviceError):
+    """The host works between a Program's calls."""
+
+
 def traceable(program: Program) -> Program:
     """The same Program in three parts: the host's work and the uploads, the calls, the downloads and the rest."""
     if decisions := [step for step in program.steps if isinstance(step, Branch | Loop)]:
         names = ", ".join(f"a {type(x).__name__.lower()} {format_source(x.source)}".strip() for x in decisions)
-        raise DeviceError(
+        raise Untraceable(
             f"trace=True needs the same calls in every run, but the host decides between them ({names}). "
             "Run without a trace."
         )
@@ -65,7 +69,7 @@ def traceable(program: Program) -> Program:
             before.append(step)
         elif isinstance(step, Upload):
             names = ", ".join(f"{each.operator} {format_source(each.source)}".strip() for each in program.host_steps)
-            raise DeviceError(
+            raise Untraceable(
                 f"trace=True needs all the calls in one stretch, but the host works between them ({names}). "
                 "Run without a trace."
             )
