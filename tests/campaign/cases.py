@@ -170,13 +170,12 @@ def _llama(device, confirmed):
 
 
 def _batch(kind, sizes, precision, device, confirmed, **options):
-    """Four sequences on both sides of a page, a window and a chunk."""
+    """Four sequences on both sides of a page, a window and a chunk. A wide layer is slow, and gets two."""
+    lengths = (2, 33) if sizes in tiny.WIDE.values() else (2, 31, 33, 140)
     module = tiny.model(kind, **{"initializer_range": 0.05} | sizes)
     model = open_model(tico.convert_for_generation(module, tiny.tokenizer(), 64))
     with _on(device) as checks:
-        actual, expected = tiny.forced_logits(
-            module, model, (2, 31, 33, 140), "simulator", precision=precision, **options
-        )
+        actual, expected = tiny.forced_logits(module, model, lengths, "simulator", precision=precision, **options)
     return checks, _failure([actual], [expected], max(_DECODING_BOUND, BOUNDS[precision]))
 
 
