@@ -55,7 +55,7 @@ def _config(call: Call, product: Product, target: Target) -> TtnnObject | None:
     # `block_bytes` counts a bias, which at these widths would take the room of a second row.
     spare = 0 if "bias" in call.kwargs else product.sizes[2] // target.grid[1] * FLOAT32_TILE_BYTES
     blocking = _on_rectangle(product, destination_tiles(call.kwargs["compute_kernel_config"]), _ROOM + spare, target)
-    return blocking and products.config_of(blocking, target.grid, activation, target)
+    return None if blocking is None else products.config_of(blocking, target.grid, activation, target)
 
 
 @lru_cache(256)
