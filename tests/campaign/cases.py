@@ -17,7 +17,7 @@ import tico
 from tests.campaign.excerpts import excerpt
 from tests.campaign.layers import FAMILIES, randn
 from tests.experts import mixtures
-from tests.forms import control_cases
+from tests.forms import control_cases, flex_cases, size_cases
 from tests.forms.judge import assert_runs, expected_of
 from tests.generation import paged_cases, tiny
 from tests.lowering import kernel_cases
@@ -33,7 +33,7 @@ from tico.devices.ttnn.execution.store import Store
 from tico.generation.tokens import decode, prefill
 from tico.lowering import lower
 from tico.program.calls import FUNCTIONS
-from tico.program.ledger import kind_of
+from tico.program.ledger import entries, kind_of
 from tico.program.specs import TILE, DataType
 from tico.runtime.circle_model import open_model
 from tico.runtime.structure import bind
@@ -41,7 +41,7 @@ from tico.verification.kernels import CallChecker
 
 BOUNDS = {"fp32": 0.004, "bf16": 0.03, "bfp8": 0.05, "fast": 0.05}
 """On the relative L2 distance of a whole model from PyTorch. Each of its calls is checked too."""
-FORMS = control_cases.CASES
+FORMS = control_cases.CASES | size_cases.CASES | flex_cases.CASES
 _DECODING_BOUND = 0.04
 """Decode attention with few heads loses 0.02 by itself, to an approximate exp that cannot be turned off."""
 _MIXTURES = [("qwen3_moe", count, precision) for count in (1, 4, 300) for precision in ("bf16", "fast")]
@@ -123,6 +123,14 @@ def _form(case, device, confirmed):
         except AssertionError:
             return checks, "the model differs from PyTorch"
     return checks, ""
+
+
+def _new_in_form(case, device, confirmed):
+    """Only the calls whose kind the ledger lacks. A selection takes many small ones."""
+    torch.manual_seed(0)
+    module, calls, *_ = case()
+    known = {entry.kind for entry in entries() if entry.chip == device.arch}
+    return _zoo(lambda: (module, calls[0], {}), device, confirmed | known)
 
 
 def _limit(case, device, confirmed):
@@ -249,6 +257,7 @@ def all_cases(arch, scale=1):
     cases += [Case(f"limit/{name}", partial(_limit, case)) for name, case in kernel_cases.CASES.items()]
     cases += [Case(f"size/{name}", partial(_limit, case)) for name, (case, _) in SMALLEST.items()]
     cases += [Case(f"form/{name}", partial(_form, case)) for name, case in FORMS.items()]
+    cases += [Case(f"new-in-form/{name}", partial(_new_in_form, case)) for name, case in FORMS.items()]
     cases += [Case(f"task/{name}", partial(_task, name)) for name in ("embed", "rerank", "classify_images")]
     cases.append(Case("generation/llama", _llama))
     cases += [Case(f"experts/{'/'.join(map(str, case))}", partial(_experts, *case)) for case in _MIXTURES]

@@ -14,6 +14,7 @@ from torch._higher_order_ops.cond import cond_op
 from torch._higher_order_ops.while_loop import while_loop_op
 
 from tico.errors import ExportError
+from tico.export.capture.flex_attention import flex_attention
 from tico.export.state.carrying import storage_of, written_storages
 from tico.support.arguments import as_tuple
 
@@ -125,7 +126,7 @@ def scan(body: fx.GraphModule, carried: Any, scanned: Sequence[Tensor], addition
     return [*carried, *(torch.stack(column) for column in zip(*rows))]
 
 
-_ALWAYS: dict[str, Callable[..., Any]] = {"map_impl": map_impl, "scan": scan}
+_ALWAYS: dict[str, Callable[..., Any]] = {"flex_attention": flex_attention, "map_impl": map_impl, "scan": scan}
 _IF_WRITING: dict[str, Callable[..., Any]] = {"cond": cond, "while_loop": while_loop}
 
 
