@@ -109,10 +109,10 @@ def test_broken_images_are_named_and_the_others_answered(tt_export):
 
 def test_labels_are_printed_best_first_and_stay_text(tt_export):
     model = open_model(IMAGES)
-    model.settings["task"]["labels"] = [f"\x1b[2J{label}" for label in model.settings["task"]["labels"]]
+    model.settings["task"]["labels"] = [f"\x1b[2J\u200d{label}" for label in model.settings["task"]["labels"]]
     tico.CircleModel(model).save("m.circle")
     picture().save("a.png")
-    lines = [f"  {one['score']:.4f}  \\x1b[2J{one['label']}" for one in IMAGE_LABELS[:2]]
+    lines = [f"  {one['score']:.4f}  \\x1b[2J\u200d{one['label']}" for one in IMAGE_LABELS[:2]]
     assert tt_export("predict", "m.circle", "a.png", "--top-k", 2, *CPU).stdout.splitlines() == ["a.png", *lines]
 
 

@@ -13,6 +13,8 @@ from rich.table import Table
 from rich.text import Text
 
 _status: ContextVar[Status | None] = ContextVar("status", default=None)
+_PARTS_OF_WRITING = "\u00a0\u200c\u200d\u202f\u3000"
+"""Spaces and joiners that French, Persian, Japanese and emoji need, and that Python does not count as printable."""
 
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -29,7 +31,9 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 def printable(line: str) -> str:
     """For text from a file, since a terminal would obey an escape sequence in it."""
-    return line if line.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
+    if line.isprintable():
+        return line
+    return "".join(c if c.isprintable() or c in _PARTS_OF_WRITING else ascii(c)[1:-1] for c in line)
 
 
 @contextmanager
