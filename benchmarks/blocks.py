@@ -6,16 +6,26 @@ It exits with 1 if ttnn refuses a placed plan, or if a call's circular buffers t
 import argparse
 import random
 import sys
-import warnings
 from collections import Counter, defaultdict
-from typing import Any
-
-import torch
+from itertools import count, islice
 
 import tico
 from tests.lowering.place.blocks import random_block
-from tests.lowering.place.capture import declared_bytes, run_on_the_mock
+from tests.lowering.place.capture import declared_bytes, lowered_for, run_on_the_mock, with_any_sizes
+from tico.devices.ttnn.chips.mock import open_mock
+from tico.program.settings import Settings
 from tico.program.target import ARCHITECTURES
+
+BLOCKS_AN_EXPORT = 10
+
+
+def blocks(seed: int):
+    """One module with different sizes and precisions, since its export takes longer than a run."""
+    name, module, draw = random_block(pick := random.Random(seed))
+    model, cases = with_any_sizes(module, draw()), {}
+    while len(cases) < BLOCKS_AN_EXPORT:
+        cases[tuple(draw()), pick.choice(["bf16", "fast"])] = None
+    return [(f"{seed} {name} on {shapes[0]} in {precision}", model, shapes, precision) for shapes, precision in cases]
 
 
 def main() -> None:
@@ -24,17 +34,19 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=500)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     options = parser.parse_args()
-    warnings.simplefilter("error", tico.TicoWarning)
+    mock = open_mock(options.arch)
     verdicts: Counter[str] = Counter()
     fullest: dict[str, float] = defaultdict(float)
-    for seed in range(options.first, options.first + options.count):
-        name, module, shapes = random_block(random.Random(seed))
-        inputs: list[Any] = [torch.ones((), dtype=dtype).expand(shape) for shape, dtype in shapes]
+    cases = (case for seed in count(options.first) for case in blocks(seed))
+    for name, model, shapes, precision in islice(cases, options.count):
+        program = lowered_for(model, shapes, Settings(precision, arch=options.arch))
         try:
-            program, launches = run_on_the_mock(module, inputs, arch=options.arch)
-        except (tico.TicoError, tico.TicoWarning) as error:
+            if program.host_steps:
+                raise tico.DeviceError(program.host_steps[0].reason)
+            launches = run_on_the_mock(program, mock)
+        except tico.TicoError as error:
             verdicts["refused"] += 1
-            print(f"{seed} {name}: {' '.join(str(error).split())[:900]}", flush=True)
+            print(f"{name}: {' '.join(str(error).split())[:900]}", flush=True)
             continue
         verdicts["placed" if program.is_placed else "plain"] += 1
         for call, launch in launches.items():

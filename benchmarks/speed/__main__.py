@@ -1,18 +1,23 @@
-"""Estimated times on an n150 and a p150: `python -m benchmarks.speed [layers] [zoo] [planning]`. No card is needed.
+"""Estimated times on an n150 and a p150: `python -m benchmarks.speed [PART ...]`. No card is needed.
 
 `layers` sets our encoder layers beside Tenstorrent's hand-tuned ones, `zoo` the placed plan beside the plain one, and
-`planning` times the lowering itself. It exits with 1 if a target is missed.
+`attention` the fused call beside its parts. `planning` times the lowering itself, and `accuracy` holds `fast` to
+PyTorch on the emulator. It exits with 1 if a target is missed.
 """
 
 import argparse
 import sys
 import time
+from itertools import product
+from pathlib import Path
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import tico
-from benchmarks.speed.tuned import TUNED, seconds_of
+from benchmarks.lowering import LEAST_CORRELATION, correlation
+from benchmarks.speed.samples import real_inputs
+from benchmarks.speed.tuned import TUNED, attention_seconds, seconds_of
 from tests.lowering.place.blocks import Stack
 from tests.zoo import ZOO
 from tico.lowering import lower
@@ -92,7 +97,33 @@ def planning(options):
     yield seconds[0] <= 2 and seconds[1] <= 12 * seconds[0]
 
 
-PARTS = {part.__name__: part for part in (layers, zoo, planning)}
+def attention(options):
+    """The parts are priced at their best: sharded over all cores, in bfp8, and with no moves between them."""
+    table("Card", "Shapes", "Parts / fused, at least", "At batch, heads, tokens, size")
+    shapes = list(product(BATCHES, (4, 12), (32, 128, 197, 384, 1500), (32, 64, 128)))
+    for target in map(target_of, ARCHITECTURES):
+        ratios = {shape: parts / fused for shape in shapes for fused, parts in [attention_seconds(*shape, target)]}
+        row(target.board, len(shapes), min(ratios.values()), min(ratios, key=ratios.get))
+        yield min(ratios.values()) >= 1
+
+
+def accuracy(options):
+    table("Model", "Inputs", "Lowest PCC in fast")
+    for name in options.models or ZOO:
+        module, _, example = ZOO[name].real()
+        if not (inputs := real_inputs(name, module, example, options)):
+            row(name, 0, "needs --images or --sounds")
+            continue
+        with (
+            tico.load(tico.convert(module, (), example), "emulator", "fast", fallback=False) as session,
+            torch.no_grad(),
+        ):
+            lowest = min(correlation(session(**one), tree_leaves(module(**one))) for one in inputs)
+        row(name, len(inputs), f"{lowest:.4f}")
+        yield lowest >= LEAST_CORRELATION["fast"] or ZOO[name].architecture.endswith(("LMHeadModel", "CausalLM"))
+
+
+PARTS = {part.__name__: part for part in (layers, zoo, attention, planning, accuracy)}
 
 
 def main():
@@ -100,6 +131,8 @@ def main():
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
     parser.add_argument("--models", nargs="+", choices=ZOO)
     parser.add_argument("--batches", nargs="+", type=int, default=BATCHES)
+    parser.add_argument("--images", nargs="+", type=Path, default=[], help="photographs")
+    parser.add_argument("--sounds", nargs="+", type=Path, default=[], help="WAV files of English speech, at 16 kHz")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"there is no part named {unknown.pop()}")

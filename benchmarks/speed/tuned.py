@@ -4,13 +4,14 @@ The grids and blocks are those of the Sentence-BERT and ViT demos in tenstorrent
 bfp8, every activation is sharded in L1, and products run at LoFi. No rate was fitted to these models.
 """
 
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from tico.program.cost.products import Blocking, Product, product_work
+from tico.program.cost.products import Blocking, Product, attention_work, product_work
 from tico.program.cost.rates import PASSES, cycles_of
 from tico.program.cost.streams import streamed
-from tico.program.specs import BFLOAT8_B, DRAM, TILE, TILE_SIZE, Memory, Spec, round_up
+from tico.program.specs import BFLOAT8_B, DRAM, L1, TILE, TILE_SIZE, Memory, Spec, round_up
 
 BATCH, HEADS, WIDTH, LAYERS = 8, 12, 768, 12
 ATTENTION_CORES = 48
@@ -85,3 +86,17 @@ def _launches(tuned, target):
 
 def seconds_of(tuned, target):
     return sum(map(cycles_of, _launches(tuned, target))) / target.hertz
+
+
+def attention_seconds(batch, heads, tokens, size, target):
+    """Of the fused call with its best chunks, and of two products and a softmax as the tuned layers have them."""
+    cores, passes, tokens = math.prod(target.grid), PASSES["HiFi2"], round_up(tokens)
+    x, keys, scores = (_sharded(batch, heads, *shape) for shape in ((tokens, size), (size, tokens), (tokens, tokens)))
+    in_l1, chunks = replace(x, memory=L1), [(q, k) for q in (32, 64, 128) for k in (32, 64, 128, 256)]
+    fused = min(cycles_of(attention_work(in_l1, in_l1, None, pair, passes, False, target)) for pair in chunks)
+    height = math.ceil(batch * heads * tokens / TILE_SIZE / cores)
+    parts = [streamed(["softmax"], [scores], [scores], cores, target)]
+    for a, b, result in ((x, keys, scores), (scores, x, x)):
+        blocking = Blocking(height, result.shape[-1] // TILE_SIZE, a.shape[-1] // TILE_SIZE)
+        parts.append(product_work(Product(a, b, result, passes), blocking, target))
+    return fused / target.hertz, sum(map(cycles_of, parts)) / target.hertz

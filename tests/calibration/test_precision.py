@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import tico
-from tests.support import ROOT
+from tests.support import ROOT, Function
 from tests.zoo import ZOO
 from tico.program import precision
 from tico.runtime.circle_model import open_model
@@ -109,7 +109,7 @@ def test_the_choice_keeps_its_bound_on_other_inputs_and_travels_with_the_file(tm
     module = Branches()
     model = converted(module, X)
     formats = tico.choose_precision(model, [X, (X.flip(1),), {"x": -X}], min_pcc=0.999)
-    assert formats == {"": "bf16", "main.0": "bfp8", "main.2": "bfp8", "faint": "bfp4"}
+    assert formats == {"": "bf16", "main.0": "fast", "main.2": "fast", "faint": "bfp4"}
     model.save(path := tmp_path / "model.circle")
     chosen = {(64, 96): "BFLOAT8_B", (96, 32): "BFLOAT8_B", (64, 32): "BFLOAT4_B"}
     assert matrices(path) == matrices(path, precision="auto") == chosen
@@ -118,6 +118,20 @@ def test_the_choice_keeps_its_bound_on_other_inputs_and_travels_with_the_file(tm
         unseen = torch.randn(32, 64)
         assert pcc(session(unseen), module(unseen)) >= 0.999
     assert tico.verify(module, path, (X,), device="emulator").passed
+
+
+def test_the_error_is_spent_where_it_saves_time():
+    """Both layers are as large and as harmful, and one has 64 times the rows."""
+
+    def forward(m, few, many):
+        return m.few(few), m.many(many)
+
+    torch.manual_seed(0)
+    layers = {name: nn.Linear(256, 256) for name in ("few", "many")}
+    inputs = torch.randn(32, 256), torch.randn(2048, 256)
+    model = converted(Function(forward, **layers), *inputs)
+    formats = tico.choose_precision(model, [inputs], min_pcc=0.9998)
+    assert formats["many"] == "fast" and formats["few"] in ("bf16", "bfp8")
 
 
 def test_only_an_explicit_precision_overrules_the_stored_one():

@@ -21,6 +21,7 @@ from tests.forms import control_cases, flex_cases, size_cases
 from tests.forms.judge import assert_runs, expected_of
 from tests.generation import paged_cases, tiny
 from tests.lowering import kernel_cases
+from tests.lowering.place.blocks import Classifier
 from tests.lowering.sizes.test_large import SMALLEST
 from tests.program.witness.test_witnesses import ROWS
 from tests.tasks.stored import stored
@@ -32,14 +33,17 @@ from tico.devices.ttnn.execution.executor import Executor
 from tico.devices.ttnn.execution.store import Store
 from tico.generation.tokens import decode, prefill
 from tico.lowering import lower
+from tico.lowering.place import batches
 from tico.program.calls import FUNCTIONS
+from tico.program.cost.launches import cycles_of_call
 from tico.program.ledger import entries, kind_of
 from tico.program.specs import TILE, DataType
+from tico.program.target import target_of
 from tico.runtime.circle_model import open_model
 from tico.runtime.structure import bind
 from tico.verification.kernels import CallChecker
 
-BOUNDS = {"fp32": 0.004, "bf16": 0.03, "bfp8": 0.05, "fast": 0.05}
+BOUNDS = {"fp32": 0.004, "bf16": 0.03, "bfp8": 0.05, "fast": 0.05, "bfp4": 0.3}
 """On the relative L2 distance of a whole model from PyTorch. Each of its calls is checked too."""
 FORMS = control_cases.CASES | size_cases.CASES | flex_cases.CASES
 _DECODING_BOUND = 0.04
@@ -225,14 +229,31 @@ def _task(name, device, confirmed):
         return checks, _failure(numbers(run), expected, BOUNDS["bf16"])
 
 
-def _zoo(make, device, confirmed):
-    """The first call of each kind that no earlier case has confirmed, with the model's own numbers."""
+def new_kinds(confirmed, arch, calls):
+    """The quickest call of each kind that is not among `confirmed`."""
+    quickest = sorted(calls, key=lambda call: cycles_of_call(call, target_of(arch)), reverse=True)
+    return [call for kind, call in {kind_of(call): call for call in quickest}.items() if kind not in {None, *confirmed}]
 
-    def choose(calls):
-        firsts = {kind_of(call): call for call in reversed(calls)}
-        return [call for kind, call in firsts.items() if kind is not None and kind not in confirmed]
 
-    return _calls_of(*make(), "bf16", device, choose)
+def _zoo(make, precision, device, confirmed):
+    """The kinds that no earlier case has confirmed, with the model's own numbers."""
+    return _calls_of(*make(), precision, device, partial(new_kinds, confirmed, device.arch))
+
+
+def _sixteen_images():
+    module, args, kwargs = ZOO["resnet50"].real()
+    return module, args, {"pixel_values": torch.randn(16, *kwargs["pixel_values"].shape[1:])}
+
+
+def _in_parts(device, confirmed):
+    """A batch that is small enough for the simulator, split as a large one would be."""
+
+    def sizes(chain, batch, *rest):
+        return [1 if place < 6 else batch for place in range(len(chain))]
+
+    torch.manual_seed(0)
+    with mock.patch.object(batches, "_cheapest_sizes", sizes):
+        return _model(Classifier(16, 7), [randn(2, 3, 96, 96)], "bf16", device)
 
 
 def _witness_rows():
@@ -267,5 +288,8 @@ def all_cases(arch, scale=1):
         cases.append(Case("mesh/experts", partial(_experts, "qwen3_moe", 4, "bf16", mesh=(1, 2), parallel="tensor"), 2))
         meshes = ("data", "bf16"), ("tensor", "bf16"), ("tensor", "fp32")
         cases += [Case(f"mesh/{'/'.join(mesh)}", partial(_mesh, *mesh), chips=2) for mesh in meshes]
-    cases += [Case(f"zoo/tiny-{name}", partial(_zoo, model.tiny)) for name, model in ZOO.items()]
-    return cases + [Case(f"zoo/{name}", partial(_zoo, model.real)) for name, model in ZOO.items()]
+    cases.append(Case("parts/classifier", _in_parts))
+    models = {f"tiny-{name}": model.tiny for name, model in ZOO.items()}
+    models |= {name: model.real for name, model in ZOO.items()} | {"resnet50-16": _sixteen_images}
+    cases += [Case(f"zoo/{name}", partial(_zoo, make, "bf16")) for name, make in models.items()]
+    return cases + [Case(f"zoo/fast/{name}", partial(_zoo, make, "fast")) for name, make in models.items()]

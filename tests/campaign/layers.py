@@ -58,12 +58,25 @@ def linear(pick):
 def fast_linear(pick):
     rows, inner = pick.choice([(40, 64), (1, 512), (200, 128)])
     layers = nn.Linear(inner, 4 * inner), nn.GELU(pick.choice(["none", "tanh"])), nn.Linear(4 * inner, inner)
-    return nn.Sequential(*layers), [randn(rows, inner) * 2]
+    return nn.Sequential(nn.LayerNorm(inner), *layers), [randn(rows, inner) * 2]
 
 
 @family(1, ("fast",))
 def fast_convolution(pick):
-    return nn.Sequential(nn.Conv2d(32, 64, 3), nn.GELU()), [randn(1, 32, 14, 14) * 3]
+    return nn.Sequential(nn.Conv2d(128, 128, 3), nn.GELU()), [randn(1, 128, 10, 10) * 3]
+
+
+@family(2, ("bfp4",))
+def bfp4_linear(pick):
+    rows, inner = pick.choice([(1, 512), (32, 256), (200, 128)])
+    return nn.Linear(inner, 1024, bias=pick.random() < 0.5), [randn(rows, inner)]
+
+
+@family(2, ("bf16",))
+def stem(pick):
+    """These have enough pixels to be folded on the host."""
+    kernel, stride = pick.choice([(7, 2), (3, 2), (3, 1), (5, 1)])
+    return nn.Sequential(nn.Conv2d(3, 32, kernel, stride, kernel // 2), nn.ReLU()), [randn(2, 3, 48, 64)]
 
 
 @family(3)
@@ -141,7 +154,7 @@ def llama_layer(pick):
 
 @family(2, BOTH)
 def residual_block(pick):
-    channels, side = pick.choice([(128, 14), (256, 12)])
+    channels, side = pick.choice([(256, 14), (512, 12)])
     return Bottleneck(channels, channels // 2, pick.choice([1, 2])), [randn(2, channels, side, side)]
 
 

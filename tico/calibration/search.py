@@ -1,17 +1,18 @@
-"""`tico.choose_precision`: order the ways to shrink the weights by their harm, and bisect on the emulator."""
+"""`tico.choose_precision`: order the cheaper precisions by their harm for a saved second, and bisect."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from tico import lowering
-from tico.calibration.weights import SMALLER, Group, groups_of
+from tico.calibration.times import Use, uses_by_module
+from tico.calibration.weights import PASSES, TABLE, Group, groups_of
 from tico.comparison.compare import Tolerance, compare
 from tico.devices.ttnn.emulator import Emulator
 from tico.devices.ttnn.execution.executor import Executor
@@ -19,6 +20,8 @@ from tico.devices.ttnn.execution.store import Store
 from tico.errors import InputError
 from tico.ir import Model
 from tico.program import precision
+from tico.program.cost.estimate import estimate
+from tico.program.target import target_of
 from tico.runtime.choice import checked_options
 from tico.runtime.circle_model import CircleModel, open_model
 from tico.runtime.inputs import as_tensor, graph_for, sizes_of
@@ -31,6 +34,9 @@ Sample = Sequence[Tensor]
 
 MIN_PCC = 0.99
 _BITS = {"bf16": 16, "bfp8": 8.5, "bfp4": 4.5}
+_PRECISIONS = ("bf16", "bfp8", "fast", "bfp4")
+_SECONDS_FOR_A_BIT = 0.05 / 8 / target_of().dram_bytes_per_second
+"""Memory is worth a little too, so a weight shrinks even where that saves no time."""
 _MOST_GRADIENTS = 4
 _SHARE = 0.25
 """Calibration may use this share of the error that the bound allows beyond bf16's. The rest is for unseen inputs."""
@@ -48,10 +54,25 @@ class Choice:
     """The worst PCC over the calibration inputs and the outputs, on the emulator."""
     size: float
     """The weights' size, as a share of their size in bf16."""
+    time: float
+    """The estimated time on a card, as a share of that in bf16."""
+
+
+class _Option(NamedTuple):
+    """One precision for one Group."""
+
+    name: str
+    harm: float
+    bits: float
+    seconds: float
+
+    @property
+    def cost(self) -> float:
+        return self.seconds + self.bits * _SECONDS_FOR_A_BIT
 
 
 def choose_precision(model: CircleModel, calibration: Iterable[Any], min_pcc: float = MIN_PCC) -> dict[str, str]:
-    """Give each weight the smallest format that keeps every output's PCC at `min_pcc` or more, on the emulator.
+    """Give each layer the quickest precision that keeps every output's PCC at `min_pcc` or more, on the emulator.
 
     The choice is returned by module path and kept in `model`: `save` writes it, and `tico.load` uses it.
 
@@ -87,8 +108,11 @@ def choose(model: Model, samples: Sequence[Sample], min_pcc: float) -> Choice:
         )
     allowed = loss + _SHARE * (1 - min_pcc - loss)
     groups = groups_of(model, samples[:: math.ceil(len(samples) / _MOST_GRADIENTS)])
+    graph = graph_for(model.main, sizes_of(model.main, samples[0]))
+    uses = {name: uses_by_module(graph, model.state, name) for name in _PRECISIONS}
+    options = [_options(group, uses) for group in groups]
     # Where few directions carry the error, a measurement can be lucky. So the estimate has to fit too.
-    steps = _steps(groups, allowed - loss)
+    steps = _steps(groups, options, allowed - loss)
     good, middle, bad = 0, len(steps), len(steps) + 1
     while bad - good > 1:
         doing(f"Choosing precisions: {bad - good} candidates left")
@@ -99,19 +123,55 @@ def choose(model: Model, samples: Sequence[Sample], min_pcc: float) -> Choice:
         middle = (good + bad) // 2
     formats = _formats(groups, steps[:good])
     precision.store(model, formats, min_pcc=min_pcc)
-    bits = sum(group.elements * _BITS[formats[min(group.modules)]] for group in groups)
-    return Choice(formats, 1 - loss, bits / 16 / sum(group.elements for group in groups) if groups else 1.0)
+    chosen = (formats[min(group.modules)] for group in groups)
+    bits = sum(option.bits for name, own in zip(chosen, options) for option in own if option.name == name)
+    before, after = (_seconds(model, samples[0], each) for each in ({"": "bf16"}, formats))
+    return Choice(formats, 1 - loss, _share(bits, sum(own[0].bits for own in options)), _share(after, before))
 
 
-def _steps(groups: Sequence[Group], budget: float) -> list[tuple[Group, str]]:
-    """Moves of a group to its next smaller format, the least harm for a saved bit first, up to a loss of `budget`."""
+def _share(part: float, whole: float) -> float:
+    return part / whole if whole else 1.0
+
+
+def _seconds(model: Model, sample: Sample, formats: Mapping[str, str]) -> float:
+    options = checked_options(model, formats)
+    program = lowering.lower(graph_for(model.main, sizes_of(model.main, sample)), options, model.state)
+    return estimate(program, options.target)["seconds"]
+
+
+def _options(group: Group, uses: Mapping[str, Mapping[str, Use]]) -> list[_Option]:
+    """bf16 comes first."""
+    own = {name: [uses[name].get(module, Use()) for module in group.modules] for name in _PRECISIONS}
+    harm = group.harm
+    table = harm[TABLE] * any(use.takes_table for use in own["fast"])
+    harms = {"bf16": (0.0, "bf16")}
+    if group.elements:
+        harms |= {"bfp8": (harm["bfp8"], "bfp8"), "bfp4": (harm["bfp4"] + harm[PASSES], "bfp4")}
+    if any(use.is_fast for use in own["fast"]):
+        harms["fast"] = harm["bfp8"] + harm[PASSES] + table, "bfp8"
+    return [
+        _Option(name, total, group.elements * _BITS[weights], sum(use.seconds for use in own[name]))
+        for name, (total, weights) in harms.items()
+    ]
+
+
+def _frontier(options: Sequence[_Option]) -> Iterator[tuple[float, str, float]]:
+    """From bf16 on, always the move that does the least harm for what it saves: that price, its name, and its harm."""
+    now = options[0]
+    while prices := {x: max(x.harm - now.harm, 0) / (now.cost - x.cost) for x in options if x.cost < now.cost}:
+        best = min(prices, key=lambda option: (prices[option], option.cost))
+        yield prices[best], best.name, max(best.harm - now.harm, 0)
+        now = best
+
+
+def _steps(groups: Sequence[Group], options: Sequence[Sequence[_Option]], budget: float) -> list[tuple[Group, str]]:
+    """Moves of a group to a cheaper precision, the least harm for a saved second first, up to a loss of `budget`."""
     priced = []
-    for group in groups:
-        price = 0.0
-        for wider, smaller in pairwise(("bf16", *SMALLER)):
-            harm = group.harm[smaller] - group.harm.get(wider, 0.0)
-            price = max(price, harm / (max(group.elements, 1) * (_BITS[wider] - _BITS[smaller])))
-            priced.append((price, group, smaller, max(harm, 0.0) / 2))
+    for group, own in zip(groups, options):
+        highest = 0.0
+        for price, name, harm in _frontier(own):
+            highest = max(highest, price)
+            priced.append((highest, group, name, harm / 2))
     priced.sort(key=lambda step: step[0])
     totals = accumulate(loss for *_, loss in priced)
     return [(group, name) for (_, group, name, _), total in zip(priced, totals) if total <= budget]

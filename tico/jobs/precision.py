@@ -37,8 +37,8 @@ def store_precision(
     inputs = f"{len(samples)} calibration input{'s' * (len(samples) > 1)}" if calibration else "the example input alone"
     return (
         f"Chose the precision: {precision.summary(choice.formats)}\n"
-        f"  The matrices take {choice.size:.0%} of their bf16 size. On the emulator the PCC is at least "
-        f"{choice.pcc:.5f} on {inputs}."
+        f"  The matrices take {choice.size:.0%} of their bf16 size, and the estimated time is {choice.time:.0%} of "
+        f"bf16's. On the emulator the PCC is at least {choice.pcc:.5f} on {inputs}."
     )
 
 

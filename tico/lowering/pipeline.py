@@ -11,7 +11,7 @@ from tico.lowering import rules  # noqa: F401 (importing them fills the table)
 from tico.lowering.fusion import fuse
 from tico.lowering.fusion.control import flatten_control
 from tico.lowering.fusion.paging import assumed_multiples, pad_pages
-from tico.lowering.place import place
+from tico.lowering.place import place, reshape_images
 from tico.lowering.plan.guard import guard_of
 from tico.lowering.plan.hidden_rows import hidden_rows_of
 from tico.lowering.plan.memory import plan_memory
@@ -46,18 +46,26 @@ def lower(
     hidden_rows = hidden_rows_of(graph)
     state = pad_pages(graph, state or {})
     fuse(graph, settings.precision, settings.assumes_alignment)
-    formats = Formats(graph, settings.precision, settings.target, overrides, settings.float32_state)
-    arguments = formats, settings.target, refusals or Refusals()
-    driver = Driver(*arguments) if boundary is None else NestedDriver(boundary, *arguments)
-    driver.tt.lower_nested = partial(_lower_nested, settings, refusals)
-    program = driver.run(graph, state)
-    program.guard = guard_of(graph, program)
-    program.guard.hidden_rows = hidden_rows
+    target, shares_weights = settings.target, settings.chips > 1 and settings.parallel == "tensor"
+
+    def select(graph: Graph) -> Program:
+        formats = Formats(graph, settings.precision, target, overrides, settings.float32_state, not shares_weights)
+        arguments = formats, target, refusals or Refusals()
+        driver = Driver(*arguments) if boundary is None else NestedDriver(boundary, *arguments)
+        driver.tt.lower_nested = partial(_lower_nested, settings, refusals)
+        program = driver.run(graph, state)
+        program.guard = guard_of(graph, program)
+        move_transfers_to_the_ends(program)
+        drop_unused(program)
+        return program
+
+    may_reshape = settings.optimize and settings.precision != "fp32" and boundary is None
+    is_reshaped = may_reshape and reshape_images(graph, select, target)
+    program = select(graph)
+    program.guard.hidden_rows, program.is_placed = hidden_rows, is_reshaped
     program.guard.multiples = assumed_multiples(graph)
-    move_transfers_to_the_ends(program)
-    drop_unused(program)
     if settings.optimize:
-        place(program, settings.target)
+        place(program, target)
     program.is_placed |= any(nested.is_placed for nested in program.programs())
     plan_memory(program)
     verify_program(program)

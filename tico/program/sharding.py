@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from tico.program.specs import TILE_SIZE, Memory, Spec, TtnnObject, round_up
+from tico.program.specs import TILE_SIZE, DataType, Memory, Spec, TtnnObject, round_up
 from tico.program.target import SMALLEST, TARGETS, Target
 
 HEIGHT, BLOCK, WIDTH = "HEIGHT_SHARDED", "BLOCK_SHARDED", "WIDTH_SHARDED"
@@ -77,6 +77,8 @@ class Window:
     target: Target
     is_row_major: bool = False
     """Whether the image is known to arrive so. A few channels are then not padded to a tile."""
+    filter_format: DataType | None = None
+    """If it is not the image's."""
 
     @property
     def flat_image(self) -> tuple[int, ...]:
@@ -84,9 +86,13 @@ class Window:
 
     @property
     def scheme(self) -> str:
-        """Rows alone are split while there are enough to keep a third of the cores busy, and few channels."""
+        """Rows alone are split while there are enough to keep a third of the cores busy, and few channels.
+
+        Each core then reads all filters. If the channels could fill the grid too, that pays from four tiles a core.
+        """
         rows, channels = math.prod(self.result[:3]), max(self.image[3], self.result[3])
-        enough_rows = rows * 3 >= math.prod(SMALLEST.grid) * TILE_SIZE
+        fills_the_grid = min(self.image[3], self.result[3]) >= SMALLEST.grid[1] * TILE_SIZE
+        enough_rows = rows >= math.prod(SMALLEST.grid) * TILE_SIZE * (4 if fills_the_grid else 1 / 3)
         is_narrow = channels <= 2 * TILE_SIZE or (enough_rows and channels <= 512)
         return HEIGHT if is_narrow or self.has_one_inner_block else BLOCK
 
@@ -134,7 +140,8 @@ class Window:
         activations = block_rows * depth * (2 if scheme == HEIGHT else 3)
         weights = channels * math.prod(self.kernel) * result_channels * (2 if self.is_pointwise else 1)
         partial_sums = block_rows * result_channels * 4
-        return self.itemsize * (activations + weights) + partial_sums
+        filter_bytes = Spec((TILE_SIZE, weights // TILE_SIZE), self.filter_format).nbytes if self.filter_format else 0
+        return self.itemsize * activations + (filter_bytes or self.itemsize * weights) + partial_sums
 
     def fits(self, scheme: str, buffers: int) -> bool:
         largest = self.itemsize * max(map(math.prod, self.shards(scheme)))
@@ -162,7 +169,7 @@ class Window:
 
         It never splits a batch, and its search takes minutes for a large one, so a batch has to fit whole.
         """
-        whole = replace(self, target=SMALLEST, is_row_major=False)
+        whole = replace(self, target=SMALLEST, is_row_major=False, filter_format=None)
         slices = [whole]
         if self.image[0] == 1:
             slices += [whole.part(0, 1).part(1, round_up(self.result[2])), whole.part(1, TILE_SIZE)]

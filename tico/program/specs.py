@@ -89,7 +89,7 @@ class Spec:
     """What is known about a device tensor before anything runs.
 
     `fill` is what the tile padding holds when the tensor is made, or None if nobody knows.
-    It takes no part in equality.
+    `scheme` is how a convolution was asked to shard it, for the cost model. Neither takes part in equality.
     """
 
     shape: tuple[int, ...]
@@ -97,6 +97,7 @@ class Spec:
     layout: Layout = TILE
     memory: Memory = DRAM
     fill: float | None = field(default=None, compare=False)
+    scheme: str | None = field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "shape", tuple(self.shape))

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     import torch
 
 Recipe = Callable[[], "torch.Tensor"]
+Permutes = tuple[tuple[tuple[int, ...], tuple[int, ...]], ...]
 
 
 @dataclass(eq=False)
@@ -117,6 +118,18 @@ class Call:
         return tensors_in((self.args, self.kwargs))
 
 
+class Windows(NamedTuple):
+    """The tensor, as [images, lines, elements], gets lines of zeros and is unfolded into windows of `size` lines."""
+
+    shape: tuple[int, int, int]
+    zeros: tuple[int, int]
+    size: int
+
+    def expression(self, host: str) -> str:
+        padded = f"torch.nn.functional.pad({host}.reshape({self.shape}), {(0, 0, *self.zeros)})"
+        return f"{padded}.unfold(1, {self.size}, 1)"
+
+
 @dataclass(eq=False)
 class Upload:
     """Copy a host tensor into a new buffer, reshaped and converted to the result's spec.
@@ -132,13 +145,19 @@ class Upload:
     source: Any = None
     cast: str = ""
     """`bool` or `float`: the tensor method that first converts integers on the host."""
-    permutes: tuple[tuple[tuple[int, ...], tuple[int, ...]], ...] = ()
+    permutes: Permutes = ()
     """Shapes that the host tensor is first given in turn, each with a new order for its dimensions."""
+    rows: tuple[int, int] | None = None
+    """Before all that, only this range of its first axis is taken."""
+    windows: Windows | None = None
+    """After the permutes, each element is given those of the next lines as neighbours."""
 
     def expression(self, host: str) -> str:
         """Python for what is uploaded, given the host tensor's name."""
         moves = "".join(f".reshape({shape}).permute({order})" for shape, order in self.permutes)
-        return f"{host}{moves}" + (f".{self.cast}()" if self.cast else "")
+        part = f"[{self.rows[0]}:{self.rows[1]}]" if self.rows else ""
+        moved = f"{host}{part}{moves}"
+        return (self.windows.expression(moved) if self.windows else moved) + (f".{self.cast}()" if self.cast else "")
 
     @property
     def operands(self) -> tuple[HostTensor, ...]:

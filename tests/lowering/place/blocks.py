@@ -1,8 +1,9 @@
 """Transformer layers and residual blocks, in the variants that real models have."""
 
-import torch
 import torch.nn.functional as F
 from torch import nn
+
+_BATCHES = 1, 1, 2, 3, 4, 8, 12, 16, 32
 
 
 class Layer(nn.Module):
@@ -59,21 +60,37 @@ class Bottleneck(nn.Module):
         return (self.body(x) + self.shortcut(x)).relu()
 
 
+class Classifier(nn.Sequential):
+    """A small ResNet, whose last layers see an eighth of the image's side."""
+
+    def __init__(self, width, kernel):
+        stem = nn.Conv2d(3, width, kernel, 2, kernel // 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
+        body = nn.Conv2d(width, 4 * width, 1), Bottleneck(4 * width, width), Bottleneck(4 * width, width, 2)
+        super().__init__(*stem, *body, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4 * width, 10))
+        self.eval()
+
+
 def random_block(pick):
-    """A description, the module, and the shape and dtype of each input."""
-    batch = pick.choice([1, 1, 2, 3, 8, 16, 32])
-    if pick.random() < 0.25:
+    """A description, the module, and what draws the shapes of its inputs. The batch and the length vary."""
+
+    def images(channels, side):
+        return lambda: [(pick.choice(_BATCHES), channels, side, side)]
+
+    if pick.random() < 0.1:
+        sizes = pick.choice([16, 32, 64]), pick.choice([3, 5, 7])
+        return f"Classifier{sizes}", Classifier(*sizes), images(3, pick.choice([56, 96, 150, 224]))
+    if pick.random() < 0.2:
         channels, side = pick.choice([(64, 56), (256, 56), (96, 40), (512, 28), (1024, 14), (320, 17), (2048, 7)])
         sizes = channels, channels // pick.choice([2, 4]), pick.choice([1, 1, 2])
-        return (
-            f"Bottleneck{sizes} on {batch} x {side}",
-            Bottleneck(*sizes),
-            [((batch, channels, side, side), torch.float32)],
-        )
+        return f"Bottleneck{sizes}", Bottleneck(*sizes), images(channels, side)
     heads, size = pick.choice([(4, 64), (12, 32), (6, 64), (9, 64), (12, 64), (16, 64), (8, 128), (5, 96), (16, 80)])
     inner = heads * size * pick.choice([2, 4, 4]) + pick.choice([0, 0, 0, 32, 100])
-    length = pick.choice([n for n in (1, 20, 50, 77, 128, 197, 257, 384, 512, 1024, 1500) if n * batch <= 8192])
     kind = pick.choice(["bert", "bert", "vit", "gpt", "llama"])
     options = {"norm_first": kind != "bert", "causal": kind in ("gpt", "llama"), "gated": kind == "llama"}
-    inputs = [((batch, length, heads * size), torch.float32)] + [((batch, length), torch.bool)] * (kind == "bert")
-    return f"{kind}{heads, size, inner} on {batch} x {length}", Stack(2, heads, size, inner, **options), inputs
+
+    def tokens():
+        batch = pick.choice(_BATCHES)
+        length = pick.choice([n for n in (1, 20, 50, 77, 128, 197, 257, 384, 512, 1024, 1500) if n * batch <= 8192])
+        return [(batch, length, heads * size)] + [(batch, length)] * (kind == "bert")
+
+    return f"{kind}{heads, size, inner}", Stack(2, heads, size, inner, **options), tokens

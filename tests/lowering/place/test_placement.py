@@ -1,6 +1,7 @@
 """Placement keeps a Program's meaning, and ttnn's own capture shows what it gained."""
 
 import statistics
+from functools import cache
 
 import pytest
 import torch
@@ -10,7 +11,8 @@ import tico
 from tests.devices.ttnn.test_faults import armed, raising
 from tests.lowering.harness import assert_close, check, program_of
 from tests.lowering.place.blocks import Bottleneck, Stack
-from tests.lowering.place.capture import declared_bytes, run_on_the_mock
+from tests.lowering.place.capture import declared_bytes, lowered_for, run_on_the_mock, with_any_sizes
+from tico.program.settings import Settings
 from tico.program.specs import DRAM, L1
 
 
@@ -76,11 +78,32 @@ def test_a_refused_plan_gives_way_to_the_plain_one(fallback, monkeypatch, ideal_
         assert session.report()["host_ops"] == []
 
 
+ENCODERS = {
+    "bert": (12, 64, 3072, False),
+    "vit": (12, 64, 3072, True),
+    "minilm": (12, 32, 1536, False),
+    "large": (16, 64, 4096, False),
+}
+SIZES = [("bert", 4, 512), ("bert", 32, 128), ("vit", 4, 257), ("vit", 32, 128), ("minilm", 16, 256), ("large", 4, 384)]
+
+
+@cache
+def encoder(name):
+    heads, size, inner, norm_first = ENCODERS[name]
+    shapes = [(2, 40, heads * size), (2, 40)][: 2 - norm_first]
+    return with_any_sizes(Stack(3, heads, size, inner, norm_first), shapes)
+
+
 @pytest.mark.ttnn
-@pytest.mark.parametrize(("batch", "length", "norm_first"), [(8, 384, False), (8, 197, True)], ids=["bert", "vit"])
-def test_a_base_encoder_stays_in_l1_and_fills_the_grid(batch, length, norm_first, mock):
-    inputs = padded(batch, length, 768)[: 2 - norm_first]
-    program, launches = run_on_the_mock(Stack(3, 12, 64, 3072, norm_first=norm_first), inputs)
+@pytest.mark.parametrize("precision", ["bf16", "fast"])
+@pytest.mark.parametrize(
+    ("name", "batch", "length"),
+    [("bert", 8, 384), *(pytest.param(*sizes, marks=pytest.mark.slow) for sizes in [("vit", 8, 197), *SIZES])],
+)
+def test_an_encoder_stays_in_l1_and_fills_the_grid(name, batch, length, precision, mock):
+    heads, size, *_ = ENCODERS[name]
+    program = lowered_for(encoder(name), [(batch, length, heads * size), (batch, length)], Settings(precision))
+    launches = run_on_the_mock(program, mock)
     first, last = (program.calls.index(call) for call in products(program)[4:9:4])
     layer = program.calls[first:last]
     assert sum(launches[call].dram_bytes for call in layer) == 0
@@ -93,5 +116,5 @@ def test_a_base_encoder_stays_in_l1_and_fills_the_grid(batch, length, norm_first
 @pytest.mark.ttnn
 def test_the_mock_takes_products_beside_sharded_convolutions(mock):
     module = nn.Sequential(Bottleneck(256, 64), nn.Conv2d(256, 512, 1), nn.Flatten(2), nn.Linear(784, 64)).eval()
-    program, _ = run_on_the_mock(module, [torch.zeros(2, 256, 28, 28)])
-    assert program.is_placed
+    program = program_of(tico.convert(module, (torch.zeros(2, 256, 28, 28),)))
+    assert program.is_placed and run_on_the_mock(program, mock)

@@ -3,6 +3,6 @@
 The Program without it, the plain plan, is always there to fall back to.
 """
 
-from tico.lowering.place.placement import place
+from tico.lowering.place.placement import place, reshape_images
 
-__all__ = ["place"]
+__all__ = ["place", "reshape_images"]

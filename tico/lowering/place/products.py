@@ -22,7 +22,7 @@ _FEWEST_PAIRS = 256
 """A product with fewer pairs of tiles takes little more than its launch, however it is spread."""
 _DEEPEST = 8
 """The first block is awaited in full, and the measured products gain nothing from deeper ones."""
-_REREAD_PENALTY = 1.1
+_REREAD_PENALTY = 1.25
 """Reading the weights twice has to save more than the cost model's error."""
 
 

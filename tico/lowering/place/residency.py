@@ -44,12 +44,12 @@ class _Allocator:
 
 
 def steps_beside_shards(program: Program) -> set[Step]:
-    """Those during which a sharded tensor is alive. Selection has planned L1 there."""
+    """Those during which a tensor is alive that selection has put into L1, and for which it has planned."""
     crowded: set[Step] = set()
     live: set[DeviceTensor] = set()
     for step in reversed(program.steps):
         tensors = (x for x in (*step.operands, *step.results) if isinstance(x, DeviceTensor))
-        live.update(x for x in tensors if x.memory in (Memory.SHARDED, Memory.PICKED))
+        live.update(x for x in tensors if x.memory in (Memory.SHARDED, Memory.PICKED, L1))
         if live:
             crowded.add(step)
         live.difference_update(step.results)
@@ -83,7 +83,7 @@ def keep_in_l1(program: Program, crowded: set[Step], target: Target) -> dict[Ste
 
     room: dict[Step, int] = {}
     for place, step in enumerate(program.steps):
-        if isinstance(step, Call) and shared_operand(step) is None:
+        if isinstance(step, Call) and step not in crowded and shared_operand(step) is None:
             _allocate(step, allocator, lambda x: span_for(x, step, place))  # noqa: B023
             for x in (x for x in step.results if x in allocator.spans):
                 for name in names[x]:

@@ -37,7 +37,7 @@ from tico.lowering.rules import (
 )
 from tico.lowering.rules.moves import indexing, long_rows, movement
 from tico.lowering.rules.pointwise import angles, elementwise, powers
-from tico.lowering.rules.spatial import conv, pool, resize
+from tico.lowering.rules.spatial import conv, images, pool, resize
 
 __all__ = [
     "angles",
@@ -49,6 +49,7 @@ __all__ = [
     "decoding",
     "elementwise",
     "experts",
+    "images",
     "indexing",
     "long_rows",
     "matmul",

@@ -13,9 +13,9 @@ from tico.program.specs import GELU_FROM_TABLE, TtnnObject, unary
 _PLAIN = {activated: op for op, activated in ACTIVATED.items()}
 
 
-def fused_activation(activation: str, is_fast: bool) -> TtnnObject | None:
+def fused_activation(activation: str, from_table: bool = False) -> TtnnObject | None:
     refuse_unless(activation == "NONE" or activation in ACTIVATIONS, f"ttnn cannot fuse {activation}")
-    if is_fast and activation in ("GELU", "GELU_TANH"):
+    if from_table and activation in ("GELU", "GELU_TANH"):
         return GELU_FROM_TABLE
     return None if activation == "NONE" else unary(activation)
 

@@ -29,10 +29,10 @@ def linear(tt: Lowerer, x: Value, weight: Value, bias: Value | None = None, *, a
         matrix,
         bias=bias and tt.tiles(bias, shape=(1, bias.numel)),
         transpose_b=weight.data is None or None,
-        activation=fused_activation(activation, tt.formats.is_fast(tt.node)),
+        activation=fused_activation(activation, tt.formats.takes_table(tt.node)),
         # Without a grid the activation is a launch of its own.
         core_grid=None if activation == "NONE" else CORE_GRID,
-        compute_kernel_config=tt.formats.compute_of_layer(tt.node),
+        compute_kernel_config=tt.formats.compute_of_layer(tt.node, matrix.dtype),
     )
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
+from functools import cached_property
 
 from tico.ir import Graph, Node, Value, ops
 from tico.ir.digits import ANGLES, COMPARISONS, PRODUCTS, RANKINGS, ROUNDINGS, Digits
@@ -10,13 +11,16 @@ from tico.lowering.fusion.activation import ACTIVATED
 from tico.lowering.fusion.experts import CHOICES
 from tico.lowering.fusion.paging import is_paged
 from tico.lowering.select.nonfinite import tested_values
-from tico.lowering.select.overrides import Overrides
+from tico.lowering.select.overrides import Overrides, matrices_in
+from tico.lowering.select.shortcuts import delicate_filters, layers_for_the_table
 from tico.program.specs import BFLOAT4_B, BFLOAT8_B, BFLOAT16, FLOAT32, INT32, DataType, TtnnObject, compute_config
 from tico.program.target import Target
 
 WEIGHT_FORMATS = {"fp32": FLOAT32, "bf16": BFLOAT16, "bfp8": BFLOAT8_B, "fast": BFLOAT8_B, "bfp4": BFLOAT4_B}
 FAST_COMPUTE = compute_config("HiFi2")
 """Two passes multiply all of a bfp8 matrix, by all but the last bit of a bfloat16 activation."""
+_BFP4_COMPUTE = compute_config("LoFi")
+"""One pass does the same for a bfp4 matrix."""
 
 _NEED_EVERY_DIGIT = {*ANGLES, *RANKINGS, *ROUNDINGS, *COMPARISONS}
 _ROUTERS = {*PRODUCTS, ACTIVATED[ops.FULLY_CONNECTED]}
@@ -32,9 +36,13 @@ class Formats:
         target: Target,
         overrides: Overrides | None = None,
         float32_state: Collection[str] | None = None,
+        reads_weights: bool = True,
     ) -> None:
+        self.reads_weights = reads_weights
+        """False where chips with other shares of the weights have to make the same calls."""
         self.precision = precision
         self._overrides = overrides
+        self._graph = graph
         self.float = FLOAT32 if precision == "fp32" else BFLOAT16
         self.tested = tested_values(graph)
         """The values whose NaNs and infinities have to be kept."""
@@ -81,15 +89,31 @@ class Formats:
         return WEIGHT_FORMATS[self._precision_of(node)]
 
     def is_fast(self, node: Node) -> bool:
-        """Whether a layer may take fewer passes of the matrix engine, and functions from tables."""
+        """Whether a layer may take fewer passes of the matrix engine, and a rough exp."""
         return self._precision_of(node) == "fast" and self.float is BFLOAT16 and not self.is_wide(node)
 
-    def compute_of_layer(self, node: Node) -> TtnnObject:
-        """The compute config of a product, a convolution or attention."""
+    def takes_table(self, node: Node) -> bool:
+        """Whether a layer's GELU comes from a table."""
+        return self.is_fast(node) and self.reads_weights and node in self._layers_for_the_table
+
+    def compute_of_layer(self, node: Node, matrix: DataType | None = None) -> TtnnObject:
+        """The compute config of a product, a convolution or attention. `matrix` is the format of a constant one."""
+        if matrix is BFLOAT4_B and self.float is BFLOAT16:
+            return _BFP4_COMPUTE
         return FAST_COMPUTE if self.is_fast(node) else self.compute
 
     def _precision_of(self, node: Node) -> str:
-        return self._overrides.of(node) if self._overrides else self.precision
+        asked = self._overrides.of(node) if self._overrides else self.precision
+        weights = node.inputs[1:2] if asked == "fast" else ()
+        return "bf16" if any(self._delicate.intersection(matrices_in(x.data)) for x in weights) else asked
+
+    @cached_property
+    def _delicate(self) -> set[Hashable]:
+        return delicate_filters(self._graph)
+
+    @cached_property
+    def _layers_for_the_table(self) -> set[Node]:
+        return layers_for_the_table(self._graph)
 
 
 def _counted(graph: Graph) -> set[Value]:

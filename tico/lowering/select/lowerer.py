@@ -193,13 +193,16 @@ class Lowerer(Calls):
         return self._once[key]
 
     def in_l1(self) -> list[DeviceTensor]:
-        """The tensors that may be sharded in L1 and are still to be read, oldest first."""
-        return [tensor for held in self._live_in_l1() for tensor in held.tensors if not tensor.memory.is_interleaved]
+        """The tensors that may lie in L1 and are still to be read, oldest first."""
+        return [tensor for held in self._live_in_l1() for tensor in held.tensors if tensor.memory is not DRAM]
+
+    def bytes_in_l1(self) -> int:
+        """What those take of each core."""
+        return sum(l1.resident_bytes(tensor.spec, self.target) for tensor in self.in_l1())
 
     def make_room(self, need: int, keep: Sequence[DeviceTensor] = ()) -> None:
         """Spill, unless `need` bytes a core are free beside the tensors in L1."""
-        sizes = [l1.resident_bytes(tensor.spec, self.target) for tensor in self.in_l1()]
-        if need + sum(sizes) > BUDGET or len(sizes) > l1.MOST_TENSORS:
+        if need + self.bytes_in_l1() > BUDGET or len(self.in_l1()) > l1.MOST_TENSORS:
             self.spill(keep)
 
     def spill(self, keep: Sequence[DeviceTensor] = ()) -> None:
@@ -208,9 +211,9 @@ class Lowerer(Calls):
             before = held.tensors
             if any(tensor in keep for tensor in before):
                 continue
-            if not any(tensor.memory.is_interleaved and tensor.dtype is held.dtype for tensor in before):
+            if not any(tensor.memory is DRAM and tensor.dtype is held.dtype for tensor in before):
                 self._add(held, self.to_memory_config(before[0], DRAM))
-            self._set_tensors(held, [tensor for tensor in held.tensors if tensor.memory.is_interleaved])
+            self._set_tensors(held, [tensor for tensor in held.tensors if tensor.memory is DRAM])
 
     # What the driver uses
 
@@ -268,7 +271,7 @@ class Lowerer(Calls):
         for held in list(self._in_l1):
             readers = (reader for x in reversed(held.values) for reader in reversed(x.uses))  # the likeliest first
             is_read = any(reader.live and reader not in self.lowered for reader in readers)
-            if not is_read or all(tensor.memory.is_interleaved for tensor in held.tensors):
+            if not is_read or all(tensor.memory is DRAM for tensor in held.tensors):
                 del self._in_l1[held]
                 self._undo.append(lambda held=held: self._in_l1.setdefault(held))  # type: ignore[misc]
         return list(self._in_l1)
@@ -290,7 +293,7 @@ class Lowerer(Calls):
         return tensor
 
     def _note_l1(self, held: Materializations, tensor: DeviceTensor) -> None:
-        if not tensor.memory.is_interleaved and held not in self._in_l1:
+        if tensor.memory is not DRAM and held not in self._in_l1:
             self._in_l1[held] = None
             self._undo.append(lambda: self._in_l1.pop(held, None))
 

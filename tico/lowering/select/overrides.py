@@ -15,10 +15,10 @@ from tico.rewrites.constants.folding import Derived, fold_lazily
 PRODUCTS = (ops.FULLY_CONNECTED, ops.BATCH_MATMUL, ops.CONV_2D, ops.CONV_3D, ops.TRANSPOSE_CONV)
 
 
-def _matrices_in(data: Data | None) -> Iterator[Hashable]:
+def matrices_in(data: Data | None) -> Iterator[Hashable]:
     if isinstance(data, Derived):
         for operand in data.operands:
-            yield from _matrices_in(operand)
+            yield from matrices_in(operand)
     elif data is not None and len(data.shape) > 1:
         yield data.key
 
@@ -30,11 +30,11 @@ class Owners:
         rewrite(graph, [fold_lazily])
         self._modules: dict[Hashable, set[str]] = defaultdict(set)
         for node in graph.nodes:
-            for key in _matrices_in(node.inputs[1].data) if node.op in PRODUCTS else ():
+            for key in matrices_in(node.inputs[1].data) if node.op in PRODUCTS else ():
                 self._modules[key].add(node.source.module)
 
     def of(self, weight: Value) -> set[str]:
-        return {module for key in _matrices_in(weight.data) for module in self._modules.get(key, ())}
+        return {module for key in matrices_in(weight.data) for module in self._modules.get(key, ())}
 
 
 class Overrides:

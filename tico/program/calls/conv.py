@@ -168,7 +168,8 @@ def conv2d(
     scheme = config.option("shard_layout")
     is_safe = not window.has_one_inner_block or (scheme is not None and scheme.name == HEIGHT)
     refuse_unless(is_safe, "gives noise on a window of one line and 32 channels or fewer, unless it is height-sharded")
-    return Spec(shape, dtype or input_tensor.dtype, layout, Memory.DRAM if is_sliced else Memory.PICKED)
+    memory = Memory.DRAM if is_sliced else Memory.PICKED
+    return Spec(shape, dtype or input_tensor.dtype, layout, memory, scheme=scheme and scheme.name)
 
 
 def _pool_path(
@@ -218,7 +219,7 @@ def max_pool2d(
     refuse_unless(x.memory is not Memory.DRAM or window.pool_can_be_sliced, _NO_SLICES)
     refuse_unless(output_layout is ROW_MAJOR or pools_into_tiles(x), "puts these channels in the wrong places of tiles")
     shape = (1, 1, batch_size * math.prod(counts), channels)
-    return Spec(shape, BFLOAT16, output_layout, Memory.PICKED)
+    return Spec(shape, BFLOAT16, output_layout, Memory.PICKED, scheme=x.scheme)
 
 
 @declares("ttnn.avg_pool2d", path=_pool_path, priced_as="pool")

@@ -26,7 +26,7 @@ from tico.program.cost.products import (
 from tico.program.cost.rates import LAUNCH, PASSES, RATES, Work, cycles_of
 from tico.program.cost.streams import broadcasts, pages_in, streamed
 from tico.program.sharding import BLOCK
-from tico.program.specs import DRAM, GELU_FROM_TABLE, ROW_MAJOR, TILE, TILE_SIZE, Memory, Spec, TtnnObject
+from tico.program.specs import DRAM, GELU_FROM_TABLE, ROW_MAJOR, TILE, TILE_SIZE, Memory, Spec, TtnnObject, round_up
 from tico.program.steps import Call
 from tico.program.target import Target
 
@@ -167,13 +167,15 @@ def _convolution(call: Call, target: Target) -> list[Work]:
     image, result = call.kwargs["input_tensor"].spec, call.results[0].spec
     lines, window_width = call.kwargs["kernel_size"]
     channels, scheme = call.kwargs["in_channels"], option(call, "shard_layout")
+    channels = round_up(channels) if image.layout is TILE else channels
     shards = replace(image, memory=Memory.SHARDED)
     inner = lines * tiles_of(window_width * channels) * TILE_SIZE  # groups are filled up with zeros
     weights = Spec((inner, result.shape[-1]), option(call, "weights_dtype") or image.dtype, TILE, DRAM)
     product = Product(shards, weights, result, passes_of(call), _activation(option(call, "activation")))
     down, across = target.grid if scheme and scheme.name == BLOCK else (math.prod(target.grid), 1)
     blocking = product.on_grid(down, across, folds_batch=True)
-    before = [_launch([], [image], [shards], target)] * image.memory.is_interleaved
+    is_moved = image.memory.is_interleaved or (scheme is not None and image.scheme not in (None, scheme.name))
+    before = [_launch([], [image], [shards], target)] * is_moved
     if max(lines, window_width, *call.kwargs.get("stride", ())) == 1:
         return [*before, product_work(product, blocking, target)]
     block_height = tiles_of(option(call, "act_block_h_override") or 0) or blocking.height

@@ -323,8 +323,12 @@ class Executor:
         convert = transfers.converter(spec, name, bounds)
 
         def prepared(data: torch.Tensor) -> torch.Tensor:
+            data = data[slice(*step.rows)] if step.rows else data
             for shape, order in step.permutes:
                 data = data.reshape(shape).permute(order)
+            if step.windows:
+                lines, zeros, size = step.windows
+                data = torch.nn.functional.pad(data.reshape(lines), (0, 0, *zeros)).unfold(1, size, 1)
             return convert(getattr(data, step.cast)() if step.cast else data)
 
         return lambda slots: each(prepared, slots[source])

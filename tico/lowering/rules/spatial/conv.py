@@ -15,13 +15,12 @@ from tico.lowering.fusion.activation import ACTIVATED
 from tico.lowering.rules.activation import activate, fused_activation
 from tico.lowering.rules.spatial.parts import by_images, by_lines, live_taps, most_images, most_lines, trimmed
 from tico.lowering.rules.spatial.windows import Padding, image_for, pad_image, pick_rows, taps, unrolled, window_of
-from tico.lowering.select.formats import FAST_COMPUTE
 from tico.lowering.select.lowerer import Lowerer, Sizes
 from tico.lowering.select.registry import composes, lowers
 from tico.program.calls import refuse_unless
 from tico.program.calls.conv import widest_kernel
-from tico.program.sharding import BLOCK, HEIGHT, Window
-from tico.program.specs import DEVICE, ROW_MAJOR, TILE_SIZE, Memory, Spec, TtnnObject, unary
+from tico.program.sharding import BLOCK, BUDGET, HEIGHT, Window
+from tico.program.specs import DEVICE, DRAM, ROW_MAJOR, TILE_SIZE, Memory, Spec, TtnnObject, unary
 from tico.program.steps import DeviceTensor
 
 DEPTHWISE = (ops.DEPTHWISE_CONV_2D, ACTIVATED[ops.DEPTHWISE_CONV_2D])
@@ -51,9 +50,14 @@ def conv2d(
         window = replace(window, is_row_major=True)
     filters = _filters(tt, weight)
     groups = x.static_shape[3] // filters.static_shape[3]
-    plan = _plan_in_l1(window)
-    is_sharded = any(not tensor.memory.is_interleaved for tensor in tt.held(x))
-    if groups == 1 and _is_patches(window) and not (plan and is_sharded and window.is_pointwise):
+    dtype = tt.format(x)
+    # Grouped filters are few and sensitive, so they are never block floats.
+    filter_format = tt.formats.of_weight(tt.node) if groups == 1 and not tt.is_wide else dtype
+    if filter_format.is_block_float:
+        window = replace(window, filter_format=filter_format)
+    plan = _plan_in_l1(window, tt.bytes_in_l1())
+    is_in_l1 = any(tensor.memory is not DRAM for tensor in tt.held(x))
+    if groups == 1 and _is_patches(window) and not (plan and is_in_l1 and window.is_pointwise):
         return _linear(tt.g, _patches(tt.g, x, window), filters, bias, activation)
     if window.image[2] == window.result[2] == window.kernel[1] == 1 < window.result[1]:
         return _as_one_line(tt, x, weight, bias)
@@ -67,18 +71,13 @@ def conv2d(
     if not plan and not window.convolution_can_be_sliced:
         return _in_parts(tt, x, weight, bias, window)
     need, options = plan or (None, {"shard_layout": _layout(HEIGHT)} if window.has_one_inner_block else {})
-    dtype = tt.format(x)
-    is_fast = groups == 1 and tt.formats.is_fast(tt.node)
     config = TtnnObject("ttnn.Conv2dConfig")(
         # The parameter turns off the approximation, which only here is the default.
-        activation=unary("GELU", 0.0)
-        if activation == "GELU" and not is_fast
-        else fused_activation(activation, is_fast),
+        activation=unary("GELU", 0.0) if activation == "GELU" else fused_activation(activation),
         # Otherwise each distinct convolution keeps some of the small L1 region, until that runs out.
         config_tensors_in_dram=True,
         enable_kernel_stride_folding=False,
-        # Grouped filters are few and sensitive, so they are never block floats.
-        weights_dtype=tt.formats.of_weight(tt.node) if groups == 1 and not tt.is_wide else dtype,
+        weights_dtype=filter_format,
         **options,
     )
     if window.dilation[1] == 1 and 0 < (widest := widest_kernel(window.image[3], dtype, config)) < window.kernel[1]:
@@ -105,7 +104,7 @@ def conv2d(
         dilation=window.dilation,
         groups=groups,
         conv_config=config,
-        compute_config=FAST_COMPUTE if is_fast else tt.formats.compute,
+        compute_config=tt.formats.compute_of_layer(tt.node, filter_format),
         # Without one, ttnn slices an image in DRAM as finely as it must.
         slice_config=plan and TtnnObject("ttnn.Conv2dL1FullSliceConfig"),
     )
@@ -134,20 +133,24 @@ def _layout(scheme: str) -> TtnnObject:
     return TtnnObject(f"ttnn.TensorMemoryLayout.{scheme}")
 
 
-def _plan_in_l1(window: Window) -> tuple[int, dict[str, Any]] | None:
-    """The bytes needed and the options, with the tallest blocks that fit."""
+def _plan_in_l1(window: Window, beside: int = 0) -> tuple[int, dict[str, Any]] | None:
+    """The bytes needed and the options, with the tallest blocks that fit, if possible `beside` other tensors."""
     # ttnn can slice a single image that does not fit, which is better than a scheme that does not suit it.
     may_use_blocks = window.image[0] > 1 and not window.has_one_inner_block
     for scheme in dict.fromkeys((window.scheme, BLOCK) if may_use_blocks else (window.scheme,)):
         _, (rows, _) = window.shards(scheme)
         lower = [] if window.is_pointwise else [size for size in (256, 128, 64, TILE_SIZE) if size < rows]
-        for block_rows in (rows, *lower):
-            buffers = window.buffer_bytes(scheme, block_rows)
-            if window.fits(scheme, buffers):
-                options: dict[str, Any] = {"shard_layout": _layout(scheme), "reshard_if_not_optimal": True}
-                if block_rows < rows:
-                    options["act_block_h_override"] = block_rows
-                return window.tensor_bytes(scheme) + buffers, options
+        needs = {
+            block_rows: window.tensor_bytes(scheme) + buffers
+            for block_rows in (rows, *lower)
+            if window.fits(scheme, buffers := window.buffer_bytes(scheme, block_rows))
+        }
+        if needs:
+            block_rows = max(needs, key=lambda size: (needs[size] + beside <= BUDGET, size))
+            options: dict[str, Any] = {"shard_layout": _layout(scheme), "reshard_if_not_optimal": True}
+            if block_rows < rows:
+                options["act_block_h_override"] = block_rows
+            return needs[block_rows], options
     return None
 
 

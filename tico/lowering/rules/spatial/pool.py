@@ -13,6 +13,7 @@ from tico.ir import Builder, Op, Value, ops
 from tico.lowering.rules.axes import around
 from tico.lowering.rules.spatial.parts import by_images, live_taps, most_images, trimmed
 from tico.lowering.rules.spatial.windows import Padding, image_for, pad_image, window_of
+from tico.lowering.select.l1 import possible_shards
 from tico.lowering.select.lowerer import Lowerer, Sizes
 from tico.lowering.select.registry import lowers
 from tico.program.calls import refuse_unless
@@ -129,7 +130,10 @@ def _pool(tt: Lowerer, function: str, x: Value, window: Window, *args: Any, **op
     refuse_unless(
         is_same and window_counts(*geometry, ceil_mode) == list(window.result[1:3]), "ttnn's pools pad evenly"
     )
-    schemes = (HEIGHT, BLOCK)
+    # A pool keeps the shards that its image has.
+    shards = [tensor.spec for tensor in tt.held(x) if not tensor.memory.is_interleaved]
+    is_kept = shards and len(shards) == len(tt.held(x))
+    schemes = tuple(possible_shards(shards[0], tt.target)) if is_kept else (HEIGHT, BLOCK)
     fits = all(window.fits(scheme, POOL_BUFFERS) for scheme in schemes)
     need = max(map(window.tensor_bytes, schemes)) + POOL_BUFFERS if fits else None
     image = image_for(tt, x, window, need)

@@ -19,29 +19,12 @@ from tico.program.specs import TtnnObject
 
 _SOFTPLUS_REACH = 5.0
 _LARGEST_ANGLE = 2**22 * math.pi
-_GELU_PIECES = [
-    (0.5, 0.1928, -0.0001),
-    (1.0, 0.4939, -0.1604),
-    (1.5, 0.6188, -0.2796),
-    (2.0, 0.6099, -0.2635),
-    (3.0, 0.5402, -0.1194),
-    (math.inf, 0.5, 0.0),
-]
-"""Where each ends, its slope and its offset, as ttnn's kernel has them."""
 
 
 def fast_exp(x: Tensor) -> Tensor:
     """Schraudolph's: a straight line between powers of two, in 256 steps, lowered to be within 3% either way."""
     steps = (x * (256 / math.log(2)) + (256 * 127 - 11.18)).nan_to_num_(0).clamp_(0, 256 * 255).round_()
     return (steps.int() << 15).view(torch.float32)
-
-
-def gelu_from_table(x: Tensor) -> Tensor:
-    """Half of `x`, and a straight line in its size."""
-    ends, slopes, offsets = torch.tensor(_GELU_PIECES, device="cpu").T
-    size = x.abs()
-    piece = torch.bucketize(size, ends[:-1].contiguous(), right=True)
-    return size.mul_(slopes[piece]).add_(offsets[piece]).add_(x, alpha=0.5)
 
 
 def _ripple(share: Tensor, degree: int) -> Tensor:

@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tico.devices.ttnn.emulator.kernels.engine import BFLOAT16_BITS, Engine, aligned_in_groups, truncated
-from tico.devices.ttnn.emulator.kernels.functions import gelu_from_table
 from tico.devices.ttnn.emulator.kernels.table import Launch, models
 from tico.devices.ttnn.emulator.meanings.conv import prepared, window_sizes, window_sums
 from tico.devices.ttnn.emulator.meanings.elementwise import activated
 from tico.program.calls.matmul import fused_activation
+from tico.program.gelu_table import gelu_from_table
 from tico.program.specs import BFLOAT16, FLOAT32, GELU_FROM_TABLE, TtnnObject
 
 _SMALL_WINDOW = 32
