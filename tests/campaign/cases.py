@@ -134,7 +134,7 @@ def _new_in_form(case, device, confirmed):
     torch.manual_seed(0)
     module, calls, *_ = case()
     known = {entry.kind for entry in entries() if entry.chip == device.arch}
-    return _zoo(lambda: (module, calls[0], {}), device, confirmed | known)
+    return _zoo(lambda: (module, calls[0], {}), "bf16", device, confirmed | known)
 
 
 def _limit(case, device, confirmed):
