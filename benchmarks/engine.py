@@ -83,7 +83,9 @@ def soak(options):
     """64 callers share 32 places and too few pages. A third of them cancel or drop their request."""
     module, rng = tiny.model("llama", num_hidden_layers=1), random.Random(0)
     starts = [[rng.randrange(2, 258) for _ in range(70)] for _ in range(4)]
-    prompts = [rng.choice(starts)[: rng.randrange(70)] + [rng.randrange(2, 258)] for _ in range(100)]
+    prompts = [
+        rng.choice(starts)[: rng.choice([0, 5, 28, 30, 40, 60, 62, 69])] + [rng.randrange(2, 258)] for _ in range(100)
+    ]
     expected = [tiny.greedy(module, prompt, 8) for prompt in prompts]
 
     def ask(number):
@@ -100,7 +102,7 @@ def soak(options):
         return generation.tokens == expected[place][: len(generation.tokens) if way < 2 else count]
 
     model, sizes, wrong = tico.convert_for_generation(module, tiny.tokenizer(), 96), [], 0
-    with tico.Engine(model, "cpu", cache_tokens=1280) as engine, ThreadPoolExecutor(64) as callers:
+    with tico.Engine(model, "cpu", cache_tokens=384) as engine, ThreadPoolExecutor(64) as callers:
         for part in range(10):
             numbers = range(part * options.requests // 10, (part + 1) * options.requests // 10)
             wrong += list(callers.map(ask, numbers)).count(False)

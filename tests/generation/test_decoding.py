@@ -87,6 +87,22 @@ def test_prefill_costs_the_same_in_a_larger_cache():
     assert figures(32768) < 1.1 * figures(1024)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["m.circle", "m.tflite"])
+def test_litert_gives_the_tokens_of_transformers(name, tmp_path):
+    module, converted = tiny.exported("llama")
+    converted.save(tmp_path / name)
+    with tico.Engine(tmp_path / name, "litert", 2, 128, fallback=False) as engine:
+        answers = engine.generate([[5] * 40, [7, 8]], max_new_tokens=4)
+    assert [answer.tokens for answer in answers] == [tiny.greedy(module, answer.prompt_tokens, 4) for answer in answers]
+
+
+def test_a_script_refuses_a_start_that_its_kernels_cannot_take(tt_export, tmp_path):
+    tiny.exported("llama")[1].save("m.circle")
+    tt_export("emit", "m.circle", "-o", "out")
+    assert "if (x1 % 32).any():" in (tmp_path / "out/ttnn_model.py").read_text()
+
+
 @pytest.mark.parametrize("reads_old_keys", [False, True])
 def test_a_cache_written_by_hand_is_in_place_unless_its_old_rows_are_read(reads_old_keys):
     def step(m, q, k, v, position):

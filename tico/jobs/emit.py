@@ -40,7 +40,7 @@ def emit_file(
         )
     model = open_model(path)
     if version in ttnn_versions.OLD:
-        given["optimize"] = False
+        given |= {"optimize": False, "assumes_alignment": False}
     entry, options = model.main, checked_options(model, **given)
     if not inputs and not all(is_static(value.shape) for value in entry.graph.inputs):
         raise InputError("The model has dynamic dimensions, and a script has one shape. Give inputs of it with -i.")

@@ -60,7 +60,7 @@ class Script:
         self._yielding_to: list[str] = []
         for state in program.states:
             self._names[state.tensor] = self._keep(f"{state.name}/state", state.initial(), state.tensor.spec)
-        body = [*self._steps(program.steps), "", *self._ending(program, entry)]
+        body = [*self._assumptions(program), *self._steps(program.steps), "", *self._ending(program, entry)]
         self.text = filled(
             "script.py.txt",
             version=__version__,
@@ -76,6 +76,12 @@ class Script:
             parameters=", ".join(["self", *(self._names[x] for x in program.inputs)]),
             body=block(body, 2),
         )
+
+    def _assumptions(self, program: Program) -> Iterator[str]:
+        """A session has another Program for other inputs, and a script has not."""
+        for place, size in program.guard.multiples.items():
+            complaint = f"{program.inputs[place].name} has to be a multiple of {size}."
+            yield from (f"if (x{place} % {size}).any():", f"{INDENT}raise ValueError({complaint!r})")
 
     def _numbered(self, stem: str) -> str:
         self._counts[stem] += 1
