@@ -170,6 +170,21 @@ def test_the_command_says_the_cost_and_verify_allows_for_it(tt_export, tmp_path)
 
 
 @pytest.mark.slow
+def test_a_task_with_dynamic_sizes(tt_export):
+    import transformers
+
+    sizes = dict(hidden_size=32, num_hidden_layers=1, num_attention_heads=1, intermediate_size=64)
+    module, tokenizer = transformers.BertModel(transformers.BertConfig(vocab_size=258, **sizes)), tiny.tokenizer()
+    tokenizer.pad_token = "</s>"
+    module.save_pretrained("bert"), tokenizer.save_pretrained("bert")
+    assert "Quantised 8 weights" in tt_export("bert", "--task", "embed", "--quantize", "int8", "-o", "m.circle").output
+    expected = module.eval()(torch.tensor([tokenizer.encode("a text")])).last_hidden_state.mean(1).detach()
+    for device in ("cpu", "emulator"):
+        with tico.pipeline("m.circle", device=device) as run:
+            assert error(run(["a text"]), expected) < 0.02
+
+
+@pytest.mark.slow
 def test_a_language_model_stores_each_weight_once(tt_export, tmp_path):
     module, tokenizer = tiny.model("llama"), tiny.tokenizer()
     module.save_pretrained("llama"), tokenizer.save_pretrained("llama")

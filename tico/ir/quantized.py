@@ -15,6 +15,7 @@ import numpy as np
 
 from tico.ir import ops
 from tico.ir.builder import Builder, Operand
+from tico.ir.dims import is_static
 from tico.ir.dtypes import DType
 from tico.ir.graph import Graph, Node, Value
 
@@ -85,7 +86,8 @@ def quantized_weights(graph: Graph) -> dict[Value, Node]:
         return found
     fixed: set[Value] = set()
     for node in graph.nodes:
-        if node.inputs and all(x.data is not None or x in fixed for x in node.inputs):
+        is_fixed = node.inputs and all(x.data is not None or x in fixed for x in node.inputs)
+        if is_fixed and is_static(tuple(node.attrs.values())):
             fixed.update(node.outputs)
             sources = [node] if node.op is ops.DEQUANTIZE else [found[x] for x in node.inputs if x in found]
             if sources:

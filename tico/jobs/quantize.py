@@ -51,7 +51,9 @@ def _stored(model: Model) -> str:
     for graph in (graph for entry in model.entries.values() for graph in entry.graph.graphs()):
         for value, node in quantized_weights(graph).items():
             assert node.inputs[0].data
-            sizes[node.inputs[0].data.key] = value.nbytes  # the last has the model's own dtype
+            sizes[node.inputs[0].data.key] = (
+                int(node.output.numel) * value.dtype.itemsize
+            )  # the last has the model's own dtype
     return f"{len(sizes)} weight{'s' * (len(sizes) != 1)}, which took {size_text(sum(sizes.values()))},"
 
 
