@@ -17,7 +17,7 @@ from tico.export.capture.sources import package_behind, source_of
 from tico.export.conditions import conditions_of
 from tico.export.control import CONTROL, as_flag
 from tico.export.converters.complex_numbers import pairs
-from tico.export.registry import CONVERTERS, Unsupported, aten, dtype_of, require
+from tico.export.registry import CONVERTERS, Refusals, Unsupported, aten, dtype_of, require
 from tico.export.signature import constant, parameters_of, tensor_names, to_tree
 from tico.export.sizes.binding import bind_number, bind_shape
 from tico.export.sizes.counts import Counting
@@ -250,7 +250,7 @@ class _Importer:
         returned = [item for item in node.all_input_nodes if isinstance(self.values[item], pairs.Complex)]
         self.refusals += [(item, pairs.COMPLEX_RESULT) for item in returned]
         if self.refusals:
-            raise ExportError(_listing(self.refusals))
+            raise Refusals(_listing(self.refusals), self.refusals)
 
     def entry(self, positional: Sequence[str]) -> Entry:
         outputs: list[Value] = []

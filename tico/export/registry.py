@@ -23,6 +23,17 @@ class Unsupported(ExportError):
     """A converter cannot give what PyTorch gives for these arguments. The message says why."""
 
 
+class Refusals(ExportError):
+    """All that the importer has refused: `nodes` has each node of the program, with the reason."""
+
+    def __init__(self, listing: str, nodes: Collection[tuple[fx.Node, str]] = ()) -> None:
+        super().__init__(listing)
+        self.nodes = nodes
+
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        return Refusals, self.args  # nodes cannot be pickled
+
+
 def require(condition: object, reason: str) -> None:
     if not condition:
         raise Unsupported(reason)
