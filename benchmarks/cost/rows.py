@@ -47,6 +47,9 @@ def read_rows(path: Path) -> list[Timed]:
 
 def _timed(row: Row) -> Timed:
     target = target_of(row["arch"].removesuffix("_b0"))
+    if row["family"] == "collective":
+        chips, links = _number(row, "ring_size") or 2, _number(row, "num_links") or target.links
+        target = replace(target, mesh=(1, chips), links=links)
     is_product = row["family"] in ("matmul", "conv") and len(row["inputs"]) > 1 and row["outputs"]
     work = (_product if is_product else _stream)(row, row["cores"] or math.prod(target.grid), target)
     return Timed(row["source"], row["family"], work, target.hertz, row["ns"] / 1e9, row["repeats"])

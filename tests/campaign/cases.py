@@ -33,6 +33,7 @@ from tico.devices.ttnn.execution.executor import Executor
 from tico.devices.ttnn.execution.store import Store
 from tico.generation.tokens import decode, prefill
 from tico.lowering import lower
+from tico.lowering.mesh import vocabulary
 from tico.lowering.place import batches
 from tico.program.calls import FUNCTIONS
 from tico.program.cost.launches import cycles_of_call
@@ -191,6 +192,12 @@ def _batch(kind, sizes, precision, device, confirmed, **options):
     return checks, _failure([actual], [expected], max(_DECODING_BOUND, BOUNDS[precision]))
 
 
+def _llama_on_two_chips(device, confirmed):
+    """Its embedding is split too, as a large one would be."""
+    with mock.patch.object(vocabulary, "_MOST_OF_DRAM", 0):
+        return _batch(*_BATCHES["batch"], device, confirmed, mesh=(1, 2), parallel="tensor")
+
+
 def _paged(number, device, confirmed):
     """Attention over pages alone, with random sizes."""
     precision = "fast" if number % 3 == 2 else "bf16"
@@ -286,6 +293,7 @@ def all_cases(arch, scale=1):
     cases += [Case(f"paged/{number}", partial(_paged, number)) for number in range(round(12 * scale))]
     if arch == "wormhole":  # ttsim cannot connect two Blackholes
         cases.append(Case("mesh/experts", partial(_experts, "qwen3_moe", 4, "bf16", mesh=(1, 2), parallel="tensor"), 2))
+        cases.append(Case("mesh/llama", _llama_on_two_chips, chips=2))
         meshes = ("data", "bf16"), ("tensor", "bf16"), ("tensor", "fp32")
         cases += [Case(f"mesh/{'/'.join(mesh)}", partial(_mesh, *mesh), chips=2) for mesh in meshes]
     cases.append(Case("parts/classifier", _in_parts))

@@ -24,6 +24,9 @@ CHUNK_BYTES = 4 << 20
 
 
 class Data(ABC):
+    differs_by_chip = False
+    """On a mesh, whether each chip has numbers of its own. Then there are none to read."""
+
     def __init__(self, shape: tuple[int, ...], dtype: DType) -> None:
         self.shape = shape
         self.dtype = dtype
@@ -32,7 +35,7 @@ class Data(ABC):
     @cached_property
     def key(self) -> Hashable:
         """Equal keys mean equal bytes in row-major order. A large constant's key is valid only while it is alive."""
-        return b"".join(self.chunks()) if self.nbytes <= SMALL_BYTES else self._identity()
+        return b"".join(self.chunks()) if self.nbytes <= SMALL_BYTES and not self.differs_by_chip else self._identity()
 
     def array(self) -> np.ndarray:
         """The numbers, with bfloat16 widened to float32."""

@@ -173,6 +173,10 @@ class Node:
     def _swap(self, old: Value, new: Value) -> None:
         self.inputs = tuple([new if value is old else value for value in self.inputs])
 
+    def replace_input(self, old: Value, new: Value) -> None:
+        self._swap(old, new)
+        new.uses[self] = new.uses.get(self, 0) + old.uses.pop(self)
+
     def remove(self) -> None:
         """Take this node out, and with it whatever only it needed."""
         pending = [self]

@@ -18,7 +18,6 @@ from tico.ir import Entry, Model
 from tico.ir.dims import as_linear, substitute
 from tico.jobs.bench import bench
 from tico.loading.tensor_files import check_output_path, input_files, read_inputs, write_tensors
-from tico.lowering import lower
 from tico.lowering.mesh import lower_for_mesh
 from tico.program.listing import format_program
 from tico.runtime.choice import checked_options
@@ -153,7 +152,5 @@ def program_text(path: str, **options: Any) -> str:
 
 def _entry_program(model: Model, entry: Entry, chosen: Options) -> str:
     graph = graph_for(entry, blank_sizes(entry))
-    if chosen.chips > 1:
-        program = lower_for_mesh(graph, chosen, model.state).program
-        return f"# Each of the {chosen.chips} chips runs this.\n{format_program(program)}"
-    return format_program(lower(graph, chosen, model.state))
+    text = format_program(lower_for_mesh(graph, chosen, model.state).program)
+    return f"# Each of the {chosen.chips} chips runs this.\n{text}" if chosen.chips > 1 else text

@@ -30,7 +30,7 @@ class Settings:
 
     @property
     def target(self) -> Target:
-        return target_of(self.arch, self.chips)
+        return target_of(self.arch, self.mesh)
 
     @property
     def formats(self) -> dict[str, str]:

@@ -8,6 +8,7 @@ from tico_cli.common import (
     device_id_option,
     fallback_option,
     guarded,
+    mesh_option,
     optimize_option,
     precision_option,
     timeout_option,
@@ -31,16 +32,18 @@ from tico_cli.common import (
 @precision_option
 @arch_option
 @optimize_option
+@mesh_option
 @device_id_option
 @fallback_option
 @timeout_option
 @guarded
 def generate(file: str, prompt: str, **options: Any) -> None:
-    """Continue PROMPT with a FILE that was exported with --task generate."""
+    """Continue PROMPT with a FILE that was exported with --task generate. A mesh splits its weights and its cache."""
     import tico
 
-    of_load = ("device", "precision", "arch", "optimize", "device_id", "fallback", "timeout")
+    of_load = ("device", "precision", "arch", "optimize", "mesh", "device_id", "fallback", "timeout")
     placement = {name: options.pop(name) for name in of_load}
+    placement["parallel"] = "data" if placement["mesh"] in (None, (1, 1)) else "tensor"
     with tico.load(file, **placement) as session:
         generation = tico.generate(session, prompt, **options)
         for piece in generation:

@@ -145,7 +145,7 @@ def test_bad_options_are_named():
         *(({"mesh": mesh}, "rows and columns") for mesh in ("1x2", 2, (0, 2), (1, 2, 1), (1, 2.0))),
         ({"mesh": (1, 2), "parallel": "pipeline"}, "data, tensor"),
         ({"parallel": "tensor"}, "needs several chips"),
-        ({"mesh": (1, 4), "device": "mock"}, "only mesh that the mock has"),
+        ({"mesh": (8, 8), "device": "mock"}, "mock has 32 wormhole chips at most"),
     ]:
         with pytest.raises(tico.TicoError, match=complaint):
             tico.load(model, **{"device": "emulator", **options})

@@ -1,4 +1,4 @@
-"""A mesh that is smaller than the machine, on mocks of 4 and 8 Blackholes. Each runs this file as a child."""
+"""Meshes on each machine of the mock, also smaller ones than the machine. Each runs this file as a child."""
 
 import json
 import subprocess
@@ -11,35 +11,9 @@ from tests.support import ROOT
 from tico.devices.ttnn.chips.boards import BOARDS
 from tico.devices.ttnn.chips.mock import MockMesh
 from tico.errors import DeviceError
+from tico.program.target import target_of
 
-LINKS = {
-    4: [(0, 1, 4), (2, 3, 4), (0, 2, 8), (1, 3, 8)],
-    8: [(a, a + 1, 4) for a in (0, 2, 4, 6)] + [(1, 2, 6), (5, 6, 6)] + [(a, a + 4, 8) for a in range(4)],
-}
-"""Two chips and the first of the channels between them, for a grid of two rows."""
-
-
-class Machine:
-    def __init__(self, chips):
-        self.chips = chips
-
-    def cluster_description(self):
-        p150, chips = BOARDS["blackhole", 1], range(self.chips)
-        lanes = range(4 if self.chips == 4 else 2)
-        return json.dumps(
-            {
-                "boards": [[{"board_id": p150.board_id + n}, {"board_type": "p150"}, {"chips": [n]}] for n in chips],
-                "arch": dict.fromkeys(chips, "blackhole"),
-                "chips": {},
-                "chips_with_mmio": [{n: n} for n in chips],
-                "ethernet_connections": [
-                    [{"chip": n, "chan": first + lane} for n in ends]
-                    for *ends, first in LINKS[self.chips]
-                    for lane in lanes
-                ],
-                "harvesting": {n: {"noc_translation": True, **p150.harvesting} for n in chips},
-            }
-        )
+slow = pytest.mark.slow
 
 
 def opened(machine, mesh, fabric):
@@ -48,10 +22,12 @@ def opened(machine, mesh, fabric):
         machine.open(fabric)
     except DeviceError as error:
         return str(error)
-    ttnn = machine.ttnn
+    ttnn, grid = machine.ttnn, machine.handle.compute_with_storage_grid_size()
     x = ttnn.from_torch(torch.zeros(1, 1, 32, 256), ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, device=machine.handle)
     parts = len(ttnn.get_device_tensors(ttnn.all_reduce(x) if fabric else ttnn.add(x, x)))
-    found = [list(machine.handle.shape), parts, ttnn.get_fabric_config() != ttnn.FabricConfig.DISABLED]
+    rows, columns = target_of(machine.arch, machine.mesh).grid
+    has_grid = grid.y >= rows and grid.x >= columns
+    found = [list(machine.handle.shape), parts, ttnn.get_fabric_config() != ttnn.FabricConfig.DISABLED, has_grid]
     del x
     machine.close()
     return found
@@ -59,25 +35,27 @@ def opened(machine, mesh, fabric):
 
 @pytest.mark.ttnn
 @pytest.mark.parametrize(
-    ("chips", "meshes", "refused", "reason"),
-    [(4, [[1, 2], [1, 4], [2, 2]], [1, 8], "needs 8 chips, and ttnn sees 4"), (8, [[1, 2], [2, 2]], [3, 3], "sees 8")],
+    ("arch", "chips", "meshes"),
+    [
+        ("blackhole", 4, [[1, 2], [1, 4], [2, 2]]),
+        ("wormhole", 8, [[1, 8], [2, 2]]),
+        pytest.param("blackhole", 2, [[1, 2]], marks=slow),
+        pytest.param("blackhole", 8, [[1, 8], [2, 2]], marks=slow),
+        pytest.param("wormhole", 4, [[1, 4], [2, 2]], marks=slow),
+        pytest.param("wormhole", 32, [[8, 4], [4, 4]], marks=slow),
+    ],
 )
-def test_any_mesh_that_fits_opens_with_and_without_the_fabric(chips, meshes, refused, reason):
+def test_any_mesh_that_fits_opens_with_and_without_the_fabric(arch, chips, meshes):
     tries = [(mesh, fabric) for fabric in (False, True) for mesh in meshes]
-    command = [
-        sys.executable,
-        "-m",
-        "tests.lowering.mesh.test_submeshes",
-        str(chips),
-        json.dumps([(refused, True), *tries]),
-    ]
+    arguments = arch, str(chips), json.dumps([([3, chips], True), *tries])
+    command = [sys.executable, "-m", "tests.lowering.mesh.test_submeshes", *arguments]
     child = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
     assert child.returncode == 0, child.stderr
     refusal, *found = json.loads(child.stdout.splitlines()[-1])
-    assert reason in refusal
-    assert found == [[mesh, mesh[0] * mesh[1], fabric] for mesh, fabric in tries]
+    assert f"needs {3 * chips} chips, and ttnn sees {chips}" in refusal
+    assert found == [[mesh, mesh[0] * mesh[1], fabric, True] for mesh, fabric in tries]
 
 
 if __name__ == "__main__":
-    mock = MockMesh(Machine(int(sys.argv[1])))
-    print(json.dumps([opened(mock, *one) for one in json.loads(sys.argv[2])]))
+    mock = MockMesh(BOARDS[sys.argv[1], int(sys.argv[2])])
+    print(json.dumps([opened(mock, *one) for one in json.loads(sys.argv[3])]))

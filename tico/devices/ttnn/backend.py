@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 
-from tico import lowering
 from tico.devices.backend import Backend, Options
 from tico.devices.ttnn.chips import ttnn_versions
 from tico.devices.ttnn.device import Device, warn
@@ -36,8 +35,7 @@ class _Plans:
         self._is_placed = False
 
     def lowered(self) -> MeshProgram:
-        arguments = self._graph.copy(), self._options, self._state, self._refusals
-        lowered = lower_for_mesh(*arguments) if self._options.chips > 1 else MeshProgram(lowering.lower(*arguments))
+        lowered = lower_for_mesh(self._graph.copy(), self._options, self._state, self._refusals)
         self._is_placed = lowered.program.is_placed
         self._announce(lowered.program)
         return lowered

@@ -138,6 +138,15 @@ class Device(ABC):
     def write(self, data: torch.Tensor, spec: Spec, target: Handle) -> None:
         """Upload into a buffer that exists."""
 
+    def zeros(self, spec: Spec, target: Handle | None = None) -> Handle:
+        """Zeros in tiles, in `target` or in a new buffer. A chip writes them by itself."""
+        from tico.devices.ttnn.execution.transfers import blank
+
+        if target is None:
+            return self.upload(blank(spec), spec)
+        self.write(blank(spec), spec, target)
+        return target
+
     @abstractmethod
     def download(self, tensor: Handle) -> torch.Tensor:
         """A tensor that shares memory with nothing."""

@@ -56,8 +56,11 @@ def reshaped(split: Split, old: Value, new: Value) -> Split | None:
     return None
 
 
-def operand_splits(node: Node, split: Split) -> list[Split | None] | None:
-    """How to split the operands so that part `i` of the result needs only part `i` of each. None if there is no way."""
+def operand_splits(node: Node, split: Split, shares_heads: bool = False) -> list[Split | None] | None:
+    """How to split the operands so that part `i` of the result needs only part `i` of each. None if there is no way.
+
+    With `shares_heads`, keys may have fewer parts than queries, each for a run of those.
+    """
     if not split.fits(node.output):
         return None
     if node.op is ops.RESHAPE:
@@ -70,11 +73,12 @@ def operand_splits(node: Node, split: Split) -> list[Split | None] | None:
         return None
     axes = [*axes, *[None] * len(node.inputs)][: len(node.inputs)]
     splits = [None if axis is None else replace(split, axis=axis) for axis in axes]
-    if node.op is ops.ATTENTION and split.axis == 1 and splits[1] is not None:
-        run, rest = divmod(split.run * node.inputs[1].static_shape[1], node.output.static_shape[1])
-        if rest:
-            return None  # queries on two chips would share a key head
-        splits[1:3] = [replace(split, run=run)] * 2
+    if node.op in (ops.ATTENTION, ops.PAGED_ATTENTION) and split.axis == 1 and splits[1] is not None:
+        heads, key_heads = (x.static_shape[1] for x in node.inputs[:2])
+        run, rest = divmod(split.run * key_heads, heads)
+        if rest and not (shares_heads and split.period == heads and split.count % key_heads == 0):
+            return None
+        splits[1:3] = [Split(1, 1, key_heads) if rest else replace(split, run=run)] * 2
     if node.op is ops.EXPERTS_IN:  # its result has a row for each choice
         run, rest = divmod(split.run, node.inputs[1].static_shape[1])
         if rest:
@@ -133,6 +137,11 @@ def _update(node: Node, axis: int) -> Axes:
     return [axis, axis] if node.inputs[1].shape[axis] == node.output.shape[axis] else None
 
 
+def _paged_attention(node: Node, axis: int) -> Axes:
+    keys = _aligned(node.inputs[1], node.output, 1)
+    return [1, keys, keys, None, None, 0] if axis == 1 else None
+
+
 def _recurrent(node: Node, axis: int) -> Axes:
     return [1 if x.rank == 3 else None for x in node.inputs] if axis == 1 else None
 
@@ -156,6 +165,8 @@ _AXES: dict[Op, Callable[[Node, int], Axes]] = {
     ops.FULLY_CONNECTED: lambda node, axis: [None, 0, 0] if axis == node.output.rank - 1 else [axis],
     ops.BATCH_MATMUL: _matmul,
     ops.ATTENTION: lambda node, axis: _broadcast(node, axis) if axis < 2 else None,
+    ops.PAGED_ATTENTION: _paged_attention,
+    ops.PAGED_WRITE: lambda node, axis: [1, 1] if axis == 1 else None,
     ops.RECURRENT: _recurrent,
     ops.GATHER: _gather,
     ops.GATHER_ND: _gather_nd,

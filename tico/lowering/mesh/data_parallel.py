@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 from tico.errors import DeviceError
 from tico.ir import Graph, Node, Value, ops
 from tico.lowering.mesh.axes import Split, operand_splits, reshaped
 from tico.lowering.mesh.share import CannotSplit, Share
 from tico.rewrites import simplify
+from tico.rewrites.constants.folding import FoldingBuilder
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ def split_batch(graph: Graph, chips: int) -> tuple[Graph, Batch]:
         return graph, Batch(size, [None] * len(graph.inputs), [None] * len(graph.outputs))
     rows = -(-size // chips)
     splits = {x: Split(0, 1, size) for x in graph.inputs if x.shape[:1] == (size,)}
-    share = Share(0, rows, _is_alike_for_all_rows)
+    share = Share(rows, _is_alike_for_all_rows, partial(_first_rows, rows))
     for x, split in splits.items():
         share.made[x, split] = Value(split.resized(x.static_shape, rows), x.dtype, name=x.name)
     for node in graph.nodes:
@@ -79,6 +81,13 @@ def _is_alike_for_all_rows(x: Value, split: Split) -> bool:
         return True
     parts = x.data.tensor().reshape(split.unfolded(x.static_shape))
     return bool((parts == parts[:, :1]).all())
+
+
+def _first_rows(rows: int, x: Value, split: Split) -> Value | None:
+    if x.data is None:
+        return None
+    g, shape = FoldingBuilder(), x.static_shape
+    return g.reshape(g.narrow(g.reshape(x, split.unfolded(shape)), 1, 0, rows), split.resized(shape, rows))
 
 
 def _place(node: Node) -> str:

@@ -17,24 +17,38 @@ class CannotSplit(Exception):
         self.value = value
 
 
-class Share:
-    """`parts` parts of each value, from part `first` on. `may_split` is asked about each value on the way."""
+def is_layer(node: Node | None) -> bool:
+    return node is not None and node.op is ops.FULLY_CONNECTED and all(x.data is not None for x in node.inputs[1:])
 
-    def __init__(self, first: int, parts: int, may_split: Callable[[Value, Split], bool]) -> None:
+
+class Share:
+    """`parts` parts of each value.
+
+    `may_split` is asked about each value on the way. `cut` gives the share of a constant, an input or a state, if it
+    has one. With `shares_heads`, several chips may have the same key head.
+    """
+
+    def __init__(
+        self,
+        parts: int,
+        may_split: Callable[[Value, Split], bool],
+        cut: Callable[[Value, Split], Value | None],
+        shares_heads: bool = False,
+    ) -> None:
         self.g = FoldingBuilder()
         self.made: dict[tuple[Value, Split], Value] = {}
-        self._first, self._parts, self._may_split = first, parts, may_split
+        self._parts, self._may_split, self._cut, self._shares_heads = parts, may_split, cut, shares_heads
 
     def of(self, x: Value, split: Split | None, depth: int = 0) -> Value:
-        """Raises CannotSplit unless the way back from `x` ends in constants, whole operands and what is `made`."""
+        """Raises CannotSplit unless the way back from `x` ends in what is cut, whole operands and what is `made`."""
         if split is None:
             return x
         if (x, split) not in self.made:
             if depth > _LONGEST_CHAIN or not self._may_split(x, split):
                 raise CannotSplit(x)
-            if x.data is not None:
-                self.made[x, split] = self._cut(x, split)
-            elif x.node is not None and (splits := operand_splits(x.node, split)) is not None:
+            if x.node is None and (part := self._cut(x, split)) is not None:
+                self.made[x, split] = part
+            elif x.node is not None and (splits := operand_splits(x.node, split, self._shares_heads)) is not None:
                 operands = [self.of(operand, part, depth + 1) for operand, part in zip(x.node.inputs, splits)]
                 self._repeat(x.node, operands, split)
             else:
@@ -44,11 +58,6 @@ class Share:
     def discard(self) -> None:
         for node in reversed(self.g.nodes):
             node.remove()
-
-    def _cut(self, constant: Value, split: Split) -> Value:
-        g, shape = self.g, constant.static_shape
-        parts = g.narrow(g.reshape(constant, split.unfolded(shape)), 1, self._first, self._parts)
-        return g.reshape(parts, split.resized(shape, self._parts))
 
     def _repeat(self, node: Node, operands: list[Value], split: Split) -> None:
         sized = {name: split.resized(node.attrs[name], self._parts) for name in _SIZED_ATTRIBUTES.get(node.op, ())}

@@ -86,6 +86,20 @@ def _norm(call: Call, target: Target) -> list[Work]:
     return [_launch(["norm"], reads, writes, target)]
 
 
+def _all_reduce(call: Call, target: Target) -> list[Work]:
+    """Along each axis of the mesh, a reduce-scatter and then an all-gather."""
+    whole, launches = call.results[0].spec, []
+    for chips in (count for count in target.mesh if count > 1):
+        line, part = replace(target, mesh=(1, chips)), replace(whole, shape=(TILE_SIZE, _part_of(whole, chips)))
+        launches += [_launch(["link"], [whole], [part], line), _launch(["link"], [part], [whole], line)]
+    return launches
+
+
+def _part_of(x: Spec, chips: int) -> int:
+    """The width of a row of tiles that holds a chip's part."""
+    return math.ceil(pages_in(x) / chips) * TILE_SIZE
+
+
 def _activation(activation: TtnnObject | None) -> str | None:
     if activation is None or not activation.args:
         return None
@@ -224,7 +238,8 @@ def _paged_prefill(call: Call, target: Target) -> list[Work]:
 
 PRICES: dict[str, Callable[[Call, Target], list[Work]]] = {
     **{kernel: partial(_elementwise, kernel) for kernel in ("arithmetic", "function", "gelu")},
-    **{kernel: partial(_streams, kernel) for kernel in ("softmax", "link", "other")},
+    **{kernel: partial(_streams, kernel) for kernel in ("softmax", "other")},
+    "link": _all_reduce,
     "reduction": partial(_streams, "arithmetic"),
     "norm": _norm,
     "move": _move,

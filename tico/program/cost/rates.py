@@ -36,7 +36,7 @@ FITTED = {
     "dram result": Rate(RESULT, 3.49, "cycle at the peak rate"),
     "l1 result": Rate(RESULT, 0.144, "byte"),
     "l1": Rate(NOC, 0.028, "byte"),
-    "link": Rate(LINK, 0.0229, "byte"),
+    "link": Rate(LINK, 2.26, "cycle at the peak rate"),
     "dram page": Rate(READER, 573, "page"),
     "l1 page": Rate(READER, 133, "page"),
     "read": Rate(READER, 0.0259, "byte"),
@@ -64,6 +64,7 @@ PUBLISHED = {
     "pass": Rate(MATRIX, 16, "pass over a pair of tiles"),
     "gelu": Rate(VECTOR, 2849, "tile"),
     "table": Rate(VECTOR, 223, "tile"),
+    "hop": Rate(LAUNCH, 1000, "step from a chip to the next"),
     # These two give the published use of the matrix engine in attention: 37% with chunks of 64, and 60% with 128.
     "attention score": Rate(MATRIX, 85, "tile"),
     "attention chunk": Rate(MATRIX, 1300, "block"),

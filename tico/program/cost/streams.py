@@ -29,6 +29,11 @@ def dram_cycles(count: float, target: Target) -> float:
     return count * target.hertz / target.dram_bytes_per_second
 
 
+def link_cycles(count: float, target: Target) -> float:
+    """At the peak rate, for each chip of a line to get all the other chips' parts of that many bytes."""
+    return count * (1 - 1 / target.chips) * target.hertz / (target.links * target.link_bytes_per_second)
+
+
 def streamed(kernels: Sequence[str], reads: Sequence[Spec], writes: Sequence[Spec], cores: int, target: Target) -> Work:
     """`kernels` are the rates that each tile costs. With none, the launch only moves pages."""
     largest = max((*reads, *writes), key=tiles_in)
@@ -40,7 +45,9 @@ def streamed(kernels: Sequence[str], reads: Sequence[Spec], writes: Sequence[Spe
         share = work["reduced row"] / rows
     for kernel in kernels:
         tiles = tiles_in(writes[0] if kernel == "regroup" else largest)
-        work[kernel] += largest.nbytes if kernel == "link" else math.ceil(tiles * share)
+        work[kernel] += link_cycles(largest.nbytes, target) if kernel == "link" else math.ceil(tiles * share)
+    if "link" in kernels:
+        work["hop"] = target.chips - 1
     for tensors, suffix in ((reads, ""), (writes, " out")):
         for memory, name in ((DRAM, "dram page"), (L1, "l1 page")):
             # The operands' pages are asked for together, and awaited together.

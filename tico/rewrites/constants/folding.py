@@ -23,6 +23,7 @@ class Derived(Data):
     def __init__(self, node: Node, index: int, operands: Sequence[Data]) -> None:
         super().__init__(node.outputs[index].static_shape, node.outputs[index].dtype)
         self.op, self.operands = node.op, operands
+        self.differs_by_chip = any(data.differs_by_chip for data in operands)
         self.steps: int = 1 + sum(data.steps for data in operands if isinstance(data, Derived))
         # The node is copied, so that a weight does not keep the Graph alive.
         self.node = Node(node.op, [Value.constant(data) for data in operands], node.attrs, node.source)

@@ -8,6 +8,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from tico.ir import Data
+from tico.lowering.mesh.parts import Part
 from tico.rewrites.constants.folding import Derived
 
 
@@ -30,8 +31,8 @@ class Fingerprints:
         data = getattr(recipe, "__self__", None)
         if isinstance(data, Data) and recipe == data.tensor:
             return self._of_data(data)
-        if isinstance(recipe, list):
-            return digest_of(*map(self.of, recipe))
+        if isinstance(recipe, int):
+            return digest_of(recipe)
         if isinstance(recipe, partial) and not recipe.keywords:
             name = f"{recipe.func.__module__}.{getattr(recipe.func, '__qualname__', '<unnamed>')}"
             if name.startswith("tico.") and "<" not in name:  # a closure has inputs that do not show
@@ -46,6 +47,8 @@ class Fingerprints:
     def _content(self, data: Data) -> object:
         if isinstance(data, Derived):
             return data.operation, [self._of_data(operand) for operand in data.operands]
+        if isinstance(data, Part):
+            return data.split, self._of_data(data.whole)
         content = hashlib.sha256()
         for chunk in data.chunks():
             content.update(chunk)

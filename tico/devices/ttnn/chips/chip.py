@@ -29,7 +29,7 @@ from tico.program.steps import Call, Program, Weight
 
 # Convolutions and pools keep their index tables in this part of each core's L1.
 L1_SMALL_BYTES = 32 << 10
-_TRACE_BYTES = 256 << 20
+TRACE_BYTES = 256 << 20
 _UPLOAD_QUEUE = 1
 _LARGE_BYTES = 4 << 20
 _UNRELEASED = "built from source"
@@ -176,7 +176,7 @@ class TtnnDevice(Device):
             self._constants = {name: self._named(name.value) for name in (*DataType, *Layout, DRAM, L1)}
         is_old = self.ttnn_version in ttnn_versions.OLD
         self.overlaps_uploads &= not is_old
-        trace_bytes = _TRACE_BYTES if self.can_trace else 0
+        trace_bytes = TRACE_BYTES if self.can_trace else 0
         queues = {"num_command_queues": 2} if self.overlaps_uploads else {}
         self.handle = self._open(l1_small_size=L1_SMALL_BYTES, trace_region_size=trace_bytes, **queues)
         self._fence = None if is_old else Fence(self.ttnn, self.handle)
@@ -249,11 +249,26 @@ class TtnnDevice(Device):
     def _placed(self, tensor: Handle, spec: Spec) -> Handle:
         if spec.memory is Memory.HOST:
             return tensor
-        memory = self._constants.get(spec.memory) or self.resolve(memory_config_of(spec))
-        return self.ttnn.to_device(tensor, self.handle, memory_config=memory)
+        return self.ttnn.to_device(tensor, self.handle, memory_config=self._memory_of(spec))
+
+    def _memory_of(self, spec: Spec) -> Any:
+        return self._constants.get(spec.memory) or self.resolve(memory_config_of(spec))
 
     def write(self, data: torch.Tensor, spec: Spec, target: Handle) -> None:
         self.ttnn.copy_host_to_device_tensor(self._on_host(data, spec), target)
+
+    def allocate(self, spec: Spec) -> Handle:
+        dtype, layout, memory = self._constants[spec.dtype], self._constants[spec.layout], self._memory_of(spec)
+        return self.ttnn.allocate_tensor_on_device(
+            self.ttnn.Shape(list(spec.shape)), dtype, layout, self.handle, memory
+        )
+
+    def zeros(self, spec: Spec, target: Handle | None = None) -> Handle:
+        if self.ttnn_version in ttnn_versions.OLD or not spec.dtype.is_float:
+            return super().zeros(spec, target)
+        target = self.allocate(spec) if target is None else target
+        self.ttnn.fill(target, 0.0, output_tensor=target)
+        return target
 
     def download(self, tensor: Handle) -> torch.Tensor:
         return self.ttnn.to_torch(tensor)

@@ -16,8 +16,9 @@ import shutil
 import struct
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -25,16 +26,20 @@ from tico.devices.ttnn.chips.boards import BOARDS, Board
 from tico.devices.ttnn.chips.chip import WITHOUT_DEBUGGING, TtnnDevice, shared_device, ttnn_directory
 from tico.devices.ttnn.chips.mesh import TtnnMesh
 from tico.devices.ttnn.chips.sfpi import COMPILER, compiling_variables, link_runtime_files
-from tico.devices.ttnn.device import Handle
+from tico.devices.ttnn.device import Handle, WeightUploader
 from tico.errors import DeviceError, InputError
+from tico.program.specs import Memory
+from tico.program.steps import Weight
 from tico.program.target import target_of
 from tico.support.terminal import Heartbeat
 
 
 class Mock(TtnnDevice):
     gives_numbers = False
+    reads_weights = True
+    """If not, a weight only gets its memory, which is all that a model without weights needs."""
 
-    def __init__(self, board: Board, compiles: bool = False) -> None:
+    def __init__(self, board: Board, compiles: bool = False, mesh: tuple[int, int] = (1, 1)) -> None:
         package = ttnn_directory("mock")
         home = Path(tempfile.mkdtemp(prefix="tico-mock-"))
         atexit.register(_remove, home, os.getpid())
@@ -47,9 +52,18 @@ class Mock(TtnnDevice):
             "TT_METAL_SLOW_DISPATCH_MODE": None,
             **WITHOUT_DEBUGGING,
         }
-        super().__init__("mock", variables, mesh=(1, board.chips))
+        super().__init__("mock", variables, mesh=mesh)
         self.compiles = compiles
         self.heartbeat = Heartbeat("Compiling") if compiles else None
+
+    def weight_uploader(self) -> WeightUploader:
+        upload = super().weight_uploader()
+
+        def upload_or_allocate(weight: Weight, data: Callable[[], Any]) -> Handle:
+            spec = weight.tensor.spec
+            return upload(weight, data) if self.reads_weights or spec.memory is Memory.HOST else self.allocate(spec)
+
+        return upload_or_allocate
 
     # Nothing answers a read on the mock: each stays in a queue with its buffer, and ttnn hangs once that is full.
 
@@ -73,10 +87,16 @@ def open_mock(
     arch: str | None = None, mesh: tuple[int, int] = (1, 1), fabric: bool = False, compiles: bool = False
 ) -> TtnnDevice:
     """Without `arch`: the mock that this process already has, or else a Wormhole."""
-    board = BOARDS.get((target_of(arch).arch, mesh[1]))
-    if board is None or mesh[0] != 1:
-        raise InputError('The only mesh that the mock has is (1, 2), of Wormholes. Use that, or device="emulator".')
-    device = shared_device("mock", lambda: (Mock if board.chips == 1 else MockMesh)(board, compiles), mesh, fabric)
+    target = target_of(arch, mesh)
+    boards = [board for (chip, _), board in BOARDS.items() if chip == target.arch]
+    board = next((board for board in boards if board.chips >= target.chips), None)
+    if board is None:
+        raise InputError(
+            f"The mock has {boards[-1].chips} {target.arch} chips at most, and mesh={mesh} needs {target.chips}. "
+            'Use a smaller mesh, or device="emulator".'
+        )
+    kind = Mock if board.chips == 1 else MockMesh
+    device = shared_device("mock", lambda: kind(board, compiles, mesh), mesh, fabric)
     if compiles and not (isinstance(device, Mock) and device.compiles):
         device.close()
         raise DeviceError(

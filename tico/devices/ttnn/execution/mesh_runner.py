@@ -33,10 +33,11 @@ class MeshRunner(ProgramRunner):
     def run(self, inputs: Sequence[torch.Tensor], hook: Hook | None = None) -> list[torch.Tensor]:
         batch, chips = self._lowered.batch, self._options.chips
         if batch is None:
-            return on_chip(super().run(inputs, hook), 0)
+            results, widths = enumerate(self.run_program(inputs, hook)), self._lowered.widths
+            return [_side_by_side(x, widths[at], chips) if at in widths else on_chip(x, 0) for at, x in results]
         rows = batch.rows_per_chip
         dealt = [x if split is None else _dealt(x, rows, chips) for x, split in zip(inputs, batch.inputs)]
-        outputs = zip(super().run(dealt, hook), batch.outputs)
+        outputs = zip(self.run_program(dealt, hook), batch.outputs)
         return [on_chip(x, 0) if split is None else _joined(x, split, rows, chips) for x, split in outputs]
 
     def report(self) -> dict[str, Any]:
@@ -56,6 +57,12 @@ def _dealt(x: torch.Tensor, rows: int, chips: int) -> Any:
     """An uneven batch is filled with its last row. Zeros might be no valid input."""
     filled = x.detach()[torch.arange(rows * chips, device="cpu").clamp(max=len(x) - 1)]
     return Shards(list(filled.split(rows)))
+
+
+def _side_by_side(result: Any, width: int, chips: int) -> torch.Tensor:
+    """The last chips have columns of padding."""
+    parts = [on_chip(result, chip) for chip in range(chips)]
+    return torch.cat([part[..., : max(width - chip * part.shape[-1], 0)] for chip, part in enumerate(parts)], -1)
 
 
 def _joined(result: Any, split: Split, rows: int, chips: int) -> torch.Tensor:

@@ -26,7 +26,6 @@ from tico.program.figures import figures_of
 from tico.program.listing import format_program
 from tico.program.per_chip import each
 from tico.program.steps import Download, Program, Step
-from tico.program.target import target_of
 
 NEEDS_RESET = "The model's state may be half updated: call reset() before the next run."
 
@@ -40,6 +39,7 @@ class ProgramRunner(Runner):
         self._device = store.device
         self._timeout = options.timeout
         self._formats = options.formats
+        self._target = options.target
         self._traces = options.trace
         self._replan = replan
         self._executor: Executor | None = None
@@ -65,11 +65,15 @@ class ProgramRunner(Runner):
 
     def run(self, inputs: Sequence[torch.Tensor], hook: Hook | None = None) -> list[torch.Tensor]:
         """With a `hook`, which sees every step, no trace is used and nothing falls back."""
+        return self.run_program(inputs, hook)
+
+    def run_program(self, inputs: Sequence[torch.Tensor], hook: Hook | None) -> list[torch.Tensor]:
+        """On a mesh, inputs and results may be Shards."""
         with self._device.claimed():
             inputs = self._checked(inputs)
             if any((inputs[place] % size).any() for place, size in self.program.guard.multiples.items()):
                 self._unaligned = self._unaligned or self.prepare_unaligned()
-                return self._unaligned.run(inputs, hook)
+                return self._unaligned.run_program(inputs, hook)
             if hook is not None or self._store.watcher is not None:
                 return self._counted(self.open_executor(), inputs, hook)
             while True:
@@ -102,9 +106,8 @@ class ProgramRunner(Runner):
         figures["unconfirmed"] = ledger.unconfirmed(self.program, self._device.arch, self._device.ttnn_version)
         if counts_launches:
             figures["launches"] = self._launches
-        target = target_of(self._device.arch)
-        figures["roofline"] = roofline(self.program, target, self._launches)
-        figures["estimate"] = estimate(self.program, target)
+        figures["roofline"] = roofline(self.program, self._target, self._launches)
+        figures["estimate"] = estimate(self.program, self._target)
         return figures
 
     def listing(self) -> str:
@@ -160,10 +163,11 @@ class ProgramRunner(Runner):
         """Run on zeros until a warm run has been counted, leaving the state as it is."""
         with self._device.claimed():
             is_warm = self.open_executor().is_warm
-            executor = Executor(replace(self.program, outputs=[]), self._store, blind=True)
+            with self._store.with_scratch_states():
+                executor = Executor(replace(self.program, outputs=[]), self._store, blind=True)
             if is_warm:
                 executor.take_as_warm()
-            with closing(executor), self._store.restoring():
+            with closing(executor):
                 while self._launches is None:
                     self._counted(executor, [], None)
 

@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 from tico.devices.ttnn.device import Device, Handle
 from tico.devices.ttnn.execution.transfers import to_device
 from tico.errors import DeviceError
-from tico.program.per_chip import each, on_chip
+from tico.program.per_chip import each
 from tico.program.steps import Call, State, Weight
 from tico.support.heap import trim_heap
 
@@ -20,6 +20,7 @@ Watcher = Callable[[Call, Callable[[Any], Any], Callable[[], None]], None]
 """Gets each call, a function that copies a live tensor to the host, and a function that makes the call."""
 
 _TRIM_BYTES = 8 << 20
+_LARGE_BYTES = 4 << 20
 
 
 @dataclass
@@ -36,6 +37,7 @@ class Store:
         self._upload_weight = device.weight_uploader()
         self._kept: WeakValueDictionary[Hashable, Kept] = WeakValueDictionary()
         self._states: dict[str, tuple[State, Handle]] = {}
+        self._scratch: dict[Hashable, Handle] | None = None
         self._untrimmed = 0
         self.is_torn = False
         """Whether a failure may have left the states partly changed."""
@@ -67,9 +69,13 @@ class Store:
 
     def state(self, state: State) -> Handle:
         spec = state.tensor.spec
+        if self._scratch is not None:
+            key = spec if spec.nbytes > _LARGE_BYTES else state.name
+            if key not in self._scratch:
+                self._scratch[key] = self._started(state)
+            return self._scratch[key]
         if state.name not in self._states:
-            with self.device.beside_traces():
-                self._states[state.name] = state, self.device.upload(self._initial(state), spec)
+            self._states[state.name] = state, self._started(state)
         first, handle = self._states[state.name]
         if first.tensor.spec != spec:
             raise DeviceError(f"Two Programs keep the state {state.name!r} differently: {first.tensor.spec}; {spec}.")
@@ -79,32 +85,35 @@ class Store:
         self.is_torn = bool(self._states)
         # In place, because Programs and traces hold on to the buffers.
         for state, handle in self._states.values():
-            self.device.write(self._initial(state), state.tensor.spec, handle)
+            self._started(state, handle)
         self.is_torn = False
 
     @contextmanager
-    def restoring(self) -> Iterator[None]:
-        """After the block, the states are as they were before it."""
-        snapshot = {name: on_chip(self.device.download(handle), 0) for name, (_, handle) in self._states.items()}
-        was_torn, self.is_torn = self.is_torn, bool(snapshot)
+    def with_scratch_states(self) -> Iterator[None]:
+        """An Executor that is made in the block leaves the states alone, and its numbers mean nothing.
+
+        It gets buffers of its own. Large states of one spec share one, as the layers of a cache do.
+        """
+        self._scratch = {} if self.device.gives_numbers else None
         try:
             yield
         finally:
-            if not self.device.is_stuck():
-                self._restore(snapshot)
-                self.is_torn = was_torn
-
-    def _restore(self, snapshot: dict[str, Any]) -> None:
-        for name, (state, handle) in self._states.items():
-            spec = state.tensor.spec
-            data = snapshot[name] if spec.dtype.is_float else snapshot[name].long()
-            self.device.write(to_device(data, spec, name), spec, handle)
+            self._scratch = None
 
     def clear(self) -> None:
         for kept in list(self._kept.values()):
             kept.content = None
         self._states.clear()
 
-    @staticmethod
-    def _initial(state: State) -> Any:
-        return to_device(state.initial(), state.tensor.spec, f"The buffer {state.name!r}")
+    def _started(self, state: State, handle: Handle | None = None) -> Handle:
+        """The state's first value, in `handle` or in a new buffer."""
+        data, spec, device = state.initial(), state.tensor.spec, self.device
+        if spec.nbytes > _LARGE_BYTES and not any(data.stride()) and not data[(0,) * data.ndim]:
+            with device.beside_traces():
+                return device.zeros(spec, handle)
+        data = to_device(data, spec, f"The buffer {state.name!r}")
+        if handle is not None:
+            device.write(data, spec, handle)
+            return handle
+        with device.beside_traces():
+            return device.upload(data, spec)

@@ -67,6 +67,10 @@ class Simulator(Device):
     def write(self, data: torch.Tensor, spec: Spec, target: Handle) -> None:
         self._channel.request("write", data, spec, target)
 
+    def zeros(self, spec: Spec, target: Handle | None = None) -> Handle:
+        self.heartbeat.beat("a blank state")
+        return self._channel.request("zeros", spec, target)
+
     def download(self, tensor: Handle) -> torch.Tensor:
         return self._channel.request("download", tensor)
 
