@@ -18,6 +18,7 @@ from tico.errors import FileFormatError, TicoWarning
 from tico.ir import GraphError
 from tico.ir.data import Blob
 from tico.ir.ops.declare import expect
+from tico.support.files import drop_pages
 
 FORMAT_VERSION = 2
 """The newest that we read. A file is written with the lowest version that holds it."""
@@ -28,6 +29,7 @@ NOTES, CHECKSUMS = "tico", "tico.checksums"
 DIGEST = 16
 ALIGNMENT = 64
 LENGTH = struct.Struct("<Q")
+_BLOCK_BYTES = 128 << 20
 
 
 @dataclass
@@ -59,7 +61,12 @@ class _FileBlob(Blob):
 
     def __init__(self, content: memoryview, where: Bytes, name: str, index: int, digest: bytes | None = None) -> None:
         def check(view: memoryview) -> None:
-            if xxhash.xxh3_128_digest(view) != digest:
+            found = xxhash.xxh3_128()
+            for start in range(0, view.nbytes, _BLOCK_BYTES):
+                found.update(block := view[start : start + _BLOCK_BYTES])
+                if view.nbytes > _BLOCK_BYTES:  # of an embedding, few rows are read again
+                    drop_pages(block)
+            if found.digest() != digest:
                 raise damaged(name, f"the checksum of the weight in buffer {index} does not match")
 
         self._file, self._name, self._end = content.obj, name, where.start + where.size

@@ -4,8 +4,9 @@ A tensor in memory that torch allocated is cloned copy-on-write. Any other is co
 from a checkpoint, shared with NumPy or through DLPack, or on another device.
 """
 
-from collections.abc import Hashable
-from contextlib import suppress
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 
 import torch
 from torch import Tensor
@@ -14,6 +15,18 @@ from tico.export.registry import dtype_of, require
 from tico.ir import Data, TensorData
 from tico.ir.data import storage_key, tensor_chunks
 from tico.ir.spool import Spool
+
+_borrows = ContextVar("borrows", default=False)
+
+
+@contextmanager
+def borrowing() -> Iterator[None]:
+    """Exports in the block take no snapshots. It is for a caller who owns the module, and will not change it."""
+    token = _borrows.set(True)
+    try:
+        yield
+    finally:
+        _borrows.reset(token)
 
 
 def _is_unshared(tensor: Tensor) -> bool:
@@ -40,7 +53,10 @@ class Snapshots:
         dtype_of(tensor.dtype)
         key = (storage_key(tensor), tensor.shape)
         if key not in self._taken:
-            self._taken[key] = tensor, TensorData(self._copy(tensor))
+            self._taken[key] = (
+                tensor,
+                TensorData(tensor.detach() if _borrows.get() and tensor.is_cpu else self._copy(tensor)),
+            )
         return self._taken[key][1]
 
     def _copy(self, tensor: Tensor) -> Tensor:

@@ -4,9 +4,12 @@ from itertools import cycle, islice
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
+_HALVES = (torch.bfloat16, torch.float16)
+_BLOCK_ELEMENTS = 1 << 22
 _TEXT = (
     "The ferry leaves the island at seven, and on most days it carries more crates than people. In winter the crew "
     "checks the ropes twice, because the wind comes from the north and the pier is often covered in ice. Last year a "
@@ -20,12 +23,32 @@ def ordinary_tokens(tokenizer: Any, count: int) -> torch.Tensor:
 
 
 class InFloat32(TorchFunctionMode):
-    """Widens half floats as each operation reads them, so that no copy of the whole model is needed."""
+    """Widens half floats as each operation reads them, so that no copy of the whole model is needed.
+
+    Nor is one of a whole embedding or output layer, which in float32 may take gigabytes.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map_only(torch.Tensor, _widened, (args, kwargs or {}))
+        kwargs = kwargs or {}
+        if func is F.embedding:
+            return _widened(func(*args, **kwargs))
+        if func is F.linear:
+            return _linear(*args, **kwargs)
+        if getattr(func, "__name__", "") == "__get__" and not isinstance(found := func(*args), torch.Tensor):
+            return torch.float32 if found in _HALVES else found
+        args, kwargs = tree_map_only(torch.Tensor, _widened, (args, kwargs))
         return func(*args, **kwargs)
 
 
 def _widened(x: torch.Tensor) -> torch.Tensor:
-    return x.float() if x.dtype in (torch.bfloat16, torch.float16) else x
+    return x.float() if x.dtype in _HALVES else x
+
+
+def _linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    x, blocks = (
+        _widened(input),
+        weight.split(max(_BLOCK_ELEMENTS // weight.shape[-1], 1)) if weight.ndim == 2 else [weight],
+    )
+    parts = [F.linear(x, _widened(block)) for block in blocks]
+    product = torch.cat(parts, -1) if len(parts) > 1 else parts[0]
+    return product if bias is None else product + _widened(bias)

@@ -13,8 +13,10 @@ import torch
 from tico.circle import write_model
 from tico.comparison.compare import TOLERANCES, Tolerance, compare, given_bounds
 from tico.comparison.trial import tolerance_name
+from tico.devices.cpu.runner import CpuBackend
 from tico.devices.registry import DEVICES
 from tico.errors import InputError
+from tico.export.snapshots import borrowing
 from tico.generation.capture.limits import switches
 from tico.generation.engine.runner import Row, runner_for
 from tico.generation.export import convert_for_generation
@@ -39,6 +41,8 @@ _PROMPT_TOKENS, _DECODED_TOKENS = 70, 3
 """More than one block of prefill."""
 _LONG_TOKENS = 1024
 """The default cache is filled to its end, for a switch that the configuration does not name."""
+_LARGE_FILE = 1 << 30
+"""The weights of a larger one are not kept in memory beside PyTorch's."""
 
 
 def _load_tokenizer(name: str) -> Any:
@@ -113,6 +117,8 @@ def check_generation(
         long = _long_text(module, settings.cache_size)
         trials.append((f", at {long} tokens", long, _through_pages))
     with LoadedModel(model, device, **options) as loaded, checking_calls(loaded, layers) as checks:
+        if isinstance(loaded.backend, CpuBackend) and os.path.getsize(path) > _LARGE_FILE:
+            loaded.backend.stream_weights()
         precisions = loaded.precisions
         tolerance = Tolerance(**given_bounds(TOLERANCES[tolerance_name(model, precisions)]) | given_bounds(tolerance))
         for suffix, count, run in trials:
@@ -133,7 +139,7 @@ def exported_for_generation(
 ) -> CircleModel:
     tokenizer = _load_tokenizer(name)
     doing("Exporting")
-    with redirect_stdout(sys.stderr):
+    with redirect_stdout(sys.stderr), borrowing():
         return convert_for_generation(subject.module, tokenizer, cache_size, disable=disable, trace_passes=trace_passes)
 
 

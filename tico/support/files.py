@@ -44,6 +44,17 @@ def map_file(path: PathLike) -> memoryview:
         raise InputError(f"Cannot read {name}: {error.strerror}. Check the path.") from error
 
 
+def drop_pages(view: memoryview) -> None:
+    """Drop a part of a mapped file from memory. It comes back from the file if anything reads it again."""
+    import numpy as np
+
+    if view.readonly and isinstance(view.obj, mmap.mmap) and view.nbytes:
+        start, base = (np.frombuffer(buffer, np.uint8).ctypes.data for buffer in (view, view.obj))
+        before = (start - base) % mmap.PAGESIZE
+        with suppress(AttributeError, OSError):
+            view.obj.madvise(mmap.MADV_DONTNEED, start - base - before, view.nbytes + before)
+
+
 def start_of(path: PathLike) -> bytes:
     """A file's first bytes, which tell its format. An empty file and a Git LFS pointer are refused."""
     start = bytes(map_file(path)[:32])

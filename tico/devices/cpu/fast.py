@@ -1,6 +1,6 @@
 """From a Graph to its fast schedule. Every rewrite here preserves NaN, infinities and fully masked rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from tico.devices.cpu.aliases import Aliases
 from tico.devices.cpu.binding import BoundKernel, Context
@@ -10,6 +10,7 @@ from tico.devices.cpu.kernels.control import bind_control
 from tico.devices.cpu.kernels.direct import bind_directly
 from tico.devices.cpu.quantized import fold_quantized_weights
 from tico.devices.cpu.schedule import Schedule
+from tico.devices.cpu.streaming import multiply_in_blocks, streamed
 from tico.ir import Builder, DType, Graph, Node, Op, Rewrite, Value, ops, rewrite
 from tico.rewrites.movement.merge_movement import merge_movement
 from tico.rewrites.patterns.attention_operands import group_queries
@@ -68,8 +69,12 @@ def fast_schedule(graph: Graph, context: Context) -> Schedule:
     if context.weights.fit_in_memory:  # otherwise each call dequantises one weight at a time
         fold_quantized_weights(graph, context.weights.dequantized)
     hoist = hoisting(_PACKING)
+    if context.weights.are_streamed:
+        rewrite(graph, [multiply_in_blocks])
     rewrite(graph, [hoist, *_PATTERNS])
     rewrite(graph, [hoist, *_LAYERS, *caches.cache_rewrites(graph), *paged.paged_rewrites(graph)])
     aliases = Aliases(graph, allocating=_BINDERS.keys() - {ops.TOPK_V2, caches.USED_PART})
+    calls: Iterable[BoundKernel]
     calls = (_BINDERS.get(node.op, bind_directly)(node, context, aliases) for node in graph.nodes)
+    calls = map(streamed, calls) if context.weights.are_streamed else calls
     return Schedule(graph, context, calls, aliases.owned_results())

@@ -74,6 +74,10 @@ class CpuBackend(HostBackend):
         super().__init__(model, options)
         self._context = Context(PackedWeights(model), self.state)
 
+    def stream_weights(self) -> None:
+        """Hold a file's weights in memory only while they are read, which is slower. Call it before the first run."""
+        self._context.weights.stream()
+
     def prepare(self, graph: Graph) -> Runner:
         if self.options.timeout is not None and has_loop(graph):
             return _TimedRunner(graph, self._context, self.options.timeout)

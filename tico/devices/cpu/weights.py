@@ -1,6 +1,5 @@
 """Weights in the layouts that kernels want: made on first use, and shared by all shapes and entry points."""
 
-import mmap
 import os
 from collections.abc import Callable, Hashable
 from contextlib import suppress
@@ -8,12 +7,12 @@ from functools import cached_property
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from tico.ir import Data, Model, ops
 from tico.ir.data import BytesData
+from tico.support.files import drop_pages
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -37,17 +36,9 @@ def dense_copy(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _address(buffer: memoryview | mmap.mmap) -> int:
-    return np.frombuffer(buffer, np.uint8).ctypes.data
-
-
-def _drop_pages(data: Data) -> None:
-    """Drop a mapped weight's pages from memory. They come back from the file if anything reads them again."""
-    view = data.blob.read() if isinstance(data, BytesData) else None
-    if view is not None and view.readonly and isinstance(view.obj, mmap.mmap):
-        start = _address(view) - _address(view.obj)
-        with suppress(AttributeError, OSError):
-            view.obj.madvise(mmap.MADV_DONTNEED, start - start % mmap.PAGESIZE, view.nbytes + start % mmap.PAGESIZE)
+def drop_weight(data: Data) -> None:
+    if isinstance(data, BytesData):
+        drop_pages(data.blob.read())
 
 
 class Packed:
@@ -62,6 +53,14 @@ class PackedWeights:
         self._model = model
         self._packed: WeakValueDictionary[Hashable, Packed] = WeakValueDictionary()
         self.dequantized: WeakValueDictionary[Hashable, torch.UntypedStorage] = WeakValueDictionary()
+        self.are_streamed = False
+
+    def stream(self) -> None:
+        """Make no copies. Each weight is read now for its checksum, or a schedule would read them all at once."""
+        self.are_streamed, self.fit_in_memory = True, False
+        for value in (value for entry in self._model.entries.values() for value in entry.graph.constants()):
+            if value.data is not None:
+                drop_weight(value.data)
 
     @cached_property
     def fit_in_memory(self) -> bool:
@@ -81,7 +80,7 @@ class PackedWeights:
             if not isinstance(data, BytesData):  # oneDNN would make a copy-on-write snapshot a lasting copy
                 tensor = dense_copy(tensor)
             packed = self._packed[key] = Packed(data, pack(tensor))
-            _drop_pages(data)
+            drop_weight(data)
         return packed
 
     def shared(self, packed: Packed, layout: Hashable) -> Packed:
