@@ -17,6 +17,7 @@ from tico_cli.commands.generate import generate
 from tico_cli.commands.inspect import inspect
 from tico_cli.commands.mock import mock
 from tico_cli.commands.ops import ops
+from tico_cli.commands.plan import plan
 from tico_cli.commands.predict import predict
 from tico_cli.commands.repro import repro
 from tico_cli.commands.run import run
@@ -65,7 +66,7 @@ class _ExportByDefault(click.Group):
 @click.group(
     cls=_ExportByDefault,
     commands=completing(
-        [export, run, predict, generate, serve, verify, check, inspect, repro, emit, mock, ops, doctor]
+        [export, run, predict, generate, serve, verify, plan, check, inspect, repro, emit, mock, ops, doctor]
     ),
     context_settings={"help_option_names": ["-h", "--help"]},
 )

@@ -52,7 +52,7 @@ def convert_for_generation(
         disable, trace_passes: As in `tico.convert`.
     """
     model = merged_base(model)
-    _require_causal(model)
+    require_causal(model)
     _warn_of_other_media(model)
     require_values(model)
     if not hasattr(tokenizer, "backend_tokenizer"):
@@ -121,7 +121,7 @@ def _end_at(graph: Graph, size: int) -> None:
     simplify(graph)
 
 
-def _require_causal(model: Any) -> None:
+def require_causal(model: Any) -> None:
     if isinstance(model, type) or not hasattr(model, "can_generate"):
         raise InputError(f"Expected a model of transformers, got {type(model).__name__}. Use AutoModelForCausalLM.")
     if model.config.is_encoder_decoder or not model.can_generate() or model.main_input_name != "input_ids":

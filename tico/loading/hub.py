@@ -88,6 +88,16 @@ def cannot_load(what: str, error: Exception, advice: str) -> InputError:
     return InputError(f"Cannot load {what}: {cause}\n{advice}")
 
 
+def import_transformers() -> Any:
+    try:
+        import transformers
+    except ImportError as error:
+        raise InputError('Hugging Face models need transformers. In the checkout, run: pip install ".[hf]"') from error
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    return transformers
+
+
 def _load_whole(name: str, architecture: str | None = None, **options: Any) -> Any:
     import transformers
 
@@ -102,12 +112,7 @@ def load_pretrained(name: str, dtype: torch.dtype | None = None) -> tuple[Any, E
 
     An adapter gives its base model, with the adapter merged into it.
     """
-    try:
-        import transformers
-    except ImportError as error:
-        raise InputError('Hugging Face models need transformers. In the checkout, run: pip install ".[hf]"') from error
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+    import_transformers()
     options: dict[str, Any] = {"dtype": dtype or "auto", "trust_remote_code": False}
     advice = "Name a model on the hub, or a folder from save_pretrained()."
     try:

@@ -48,7 +48,7 @@ def _positional_names(subject: Subject) -> list[str]:
     return names + [f"{rest}_{i}" for i in range(len(subject.args) - len(names))]
 
 
-def _with_inputs(subject: Subject, specs: Sequence[InputSpec], limit: int = 2) -> Subject:
+def with_inputs(subject: Subject, specs: Sequence[InputSpec], limit: int = 2) -> Subject:
     parameters = inspect.signature(subject.module.forward).parameters.values()
     named = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     args, kinds, positional = list(subject.args), {p.kind for p in parameters}, _positional_names(subject)
@@ -83,7 +83,7 @@ def _from_hub(
     if weights:
         load_weights(module, weights)
     usual = set(examples)
-    subject = _with_inputs(Subject(module, (), examples), specs, getattr(module.config, "vocab_size", 2))
+    subject = with_inputs(Subject(module, (), examples), specs, getattr(module.config, "vocab_size", 2))
     given = {spec.name for spec in specs}
     if "input_ids" in usual and (sized := [key for key in _OF_EACH_TOKEN if key in given]):
         for other in usual.intersection(_OF_EACH_TOKEN) - given:
@@ -126,7 +126,7 @@ def load_subject(
     if name.startswith("hf:") or os.path.isdir(name):
         return _from_hub(name.removeprefix("hf:"), specs, weights, wanted, is_for_generation)
 
-    subject = _with_inputs(Subject(*load_model_file(name, needs_examples=not specs)), specs)
+    subject = with_inputs(Subject(*load_model_file(name, needs_examples=not specs)), specs)
     if weights:
         load_weights(subject.module, weights)
     if wanted:
