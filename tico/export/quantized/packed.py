@@ -86,11 +86,9 @@ def _fake_quantize(module: Any, is_on: bool, x: Tensor) -> Tensor:
 
 def _is_stock_fake_quantizer(module: nn.Module) -> bool:
     """torchao has copies of torch's classes."""
-    forward = type(module).forward
-    classes = ("FakeQuantize", "FusedMovingAvgObsFakeQuantize")
-    return forward.__qualname__.partition(".")[0] in classes and forward.__module__.startswith(
-        ("torch.ao.", "torchao.")
-    )
+    owner = next(kind for kind in type(module).__mro__ if "forward" in vars(kind))
+    is_stock = owner.__module__.startswith(("torch.ao.", "torchao."))
+    return is_stock and owner.__name__ in ("FakeQuantize", "FusedMovingAvgObsFakeQuantize")
 
 
 def _attributes_for(path: str, module: Any) -> dict[str, Any]:
