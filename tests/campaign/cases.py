@@ -24,6 +24,7 @@ from tests.lowering import kernel_cases
 from tests.lowering.place.blocks import Classifier
 from tests.lowering.sizes.test_large import SMALLEST
 from tests.program.witness.test_witnesses import ROWS
+from tests.quantized import test_other_tools
 from tests.tasks.stored import stored
 from tests.tasks.tiny import TEXTS, picture
 from tests.zoo import ZOO
@@ -236,6 +237,28 @@ def _task(name, device, confirmed):
         return checks, _failure(numbers(run), expected, BOUNDS["bf16"])
 
 
+def _dynamic_int8(device, confirmed):
+    torch.manual_seed(0)
+    module = torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(6, 5)))
+    return _model(module, [randn(2, 6)], "bf16", device)
+
+
+def _int4_weights(device, confirmed):
+    """The tests hold the file on cpu to PyTorch and to LiteRT."""
+    torch.manual_seed(0)
+    module, x = nn.Sequential(nn.Linear(64, 128), nn.GELU(), nn.Linear(128, 64)).eval(), randn(4, 64)
+    model = tico.quantize(tico.convert(module, (x,)), "int4")
+    with _on(device) as checks, tico.load(model, "simulator", fallback=False) as session:
+        return checks, _failure(session(x), model(x), BOUNDS["bfp8"])
+
+
+def _integer_file(name, device, confirmed):
+    x, expected = test_other_tools.stored(name)
+    with _on(device) as checks, tico.load(test_other_tools.FOLDER / name, "simulator", fallback=False) as session:
+        steps = int((session(x).int() - expected.int()).abs().max())
+    return checks, f"the model is {steps} steps from its own runtime" * (steps > 1)
+
+
 def new_kinds(confirmed, arch, calls):
     """The quickest call of each kind that is not among `confirmed`."""
     quickest = sorted(calls, key=lambda call: cycles_of_call(call, target_of(arch)), reverse=True)
@@ -287,6 +310,8 @@ def all_cases(arch, scale=1):
     cases += [Case(f"form/{name}", partial(_form, case)) for name, case in FORMS.items()]
     cases += [Case(f"new-in-form/{name}", partial(_new_in_form, case)) for name, case in FORMS.items()]
     cases += [Case(f"task/{name}", partial(_task, name)) for name in ("embed", "rerank", "classify_images")]
+    cases += [Case("quantized/dynamic", _dynamic_int8), Case("quantized/weights", _int4_weights)]
+    cases += [Case(f"quantized/{name}", partial(_integer_file, name)) for name in test_other_tools.IN_BYTES[:2]]
     cases.append(Case("generation/llama", _llama))
     cases += [Case(f"experts/{'/'.join(map(str, case))}", partial(_experts, *case)) for case in _MIXTURES]
     cases += [Case(f"generation/{name}", partial(_batch, *case)) for name, case in _BATCHES.items()]
