@@ -55,6 +55,16 @@ _GENERATION = {
     "longest?": lambda item: item is None or _is_index(item),
     "switch?": lambda item: item is None or type(item) is dict,
 }
+_SEQ2SEQ = {
+    **dict.fromkeys(("longest_source", "longest_answer", "source_vocabulary"), _is_index),
+    "position_bias": bool,
+    "rules": {
+        **dict.fromkeys(("start", "fewest_tokens", "most_tokens", "no_repeat", "no_copy"), _is_index),
+        **{name: [_is_index] for name in ("ends", "forced_first", "forced_last", "suppressed", "suppressed_first")},
+        "banned": [[_is_index]],
+        "repetition_penalty": float,
+    },
+}
 _TASK = {
     "name": str,
     "text?": {
@@ -64,6 +74,13 @@ _TASK = {
         "cut": lambda item: item in ("left", "right"),
     },
     "image?": {"processor": str, "options": dict},
+    "sound?": Each(_is_index),
+    "speech?": {
+        **dict.fromkeys(("languages", "tasks"), Each(_is_index)),
+        **dict.fromkeys(("language", "task"), _is_optional_text),
+        "no_timestamps": _is_index,
+        "latest_start": lambda item: item is None or _is_index(item),
+    },
     "prompts?": Each(str),
     "default_prompt?": _is_optional_text,
     "labels?": [str],
@@ -83,6 +100,7 @@ NOTES_FORM = {
         "precision?": {"formats": Each(str)},
         "task?": _TASK,
         "generation?": _GENERATION,
+        "seq2seq?": _SEQ2SEQ,
         "quantize?": {"format": str},
     },
 }

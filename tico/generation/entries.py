@@ -12,6 +12,8 @@ from tico.ir.graph import replace_uses
 from tico.rewrites import simplify
 
 STEP = "step"
+ENCODE = "encode"
+"""Only an encoder-decoder has it."""
 
 
 def entry_of(graph: Graph) -> Entry:
@@ -40,14 +42,14 @@ def for_decoding(step: Entry, sequences: int, width: int, **constants: Any) -> E
 
 
 def with_pages(model: Model, count: int, page_size: int) -> Model:
-    """The model with `step` alone, over a cache of so many pages."""
-    graph = model.entries[STEP].graph.copy()
-    caches = {name: x for name, x in graph.state_before.items() if _is_paged(x)}
-    for x in caches.values():
+    """The model with `encode` and `step` alone, over a cache of so many pages."""
+    graphs = {key: model.entries[key].graph.copy() for key in (ENCODE, STEP) if key in model.entries}
+    caches = [(name, x) for graph in graphs.values() for name, x in graph.state_before.items() if _is_paged(x)]
+    for _, x in caches:
         x.shape = (count, x.shape[1], page_size, x.shape[3])
-    zeros: Mapping[str, Any] = {name: ZeroData(x.static_shape, x.dtype) for name, x in caches.items()}
+    zeros: Mapping[str, Any] = {name: ZeroData(x.static_shape, x.dtype) for name, x in caches}
     try:
-        entries = {STEP: replace(model.entries[STEP], graph=graph.copy())}
+        entries = {key: replace(model.entries[key], graph=graph.copy()) for key, graph in graphs.items()}
     except GraphError as error:
         raise FileFormatError(f"The file's cache cannot be resized: {error}. Export it again.") from error
     return replace(model, entries=entries, state={**model.state, **zeros})

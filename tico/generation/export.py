@@ -4,7 +4,7 @@ import inspect
 import math
 import warnings
 from collections.abc import Collection
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from tico.generation.capture.limits import cache_size_for
 from tico.generation.capture.steps import Step
 from tico.generation.entries import STEP, entry_of, fixed, for_decoding, with_pages
 from tico.generation.probing import InFloat32, ordinary_tokens
+from tico.generation.seq2seq.export import for_text
 from tico.generation.settings import GRAIN, PAGE_SIZE, TOKENIZER, TOPIC, Settings
 from tico.ir import Builder, DType, Entry, Graph, Model, Value
 from tico.ir.data import Blob, BytesData
@@ -44,28 +45,34 @@ def convert_for_generation(
     disable: Collection[str] = (),
     trace_passes: bool = False,
 ) -> CircleModel:
-    """Export a causal language model of transformers, with its tokenizer, for `tico.generate` and `tico.Engine`.
+    """Export a language model of transformers, with its tokenizer, for `tico.generate` and `tico.Engine`.
+
+    The model is causal, or an encoder-decoder such as T5.
 
     Args:
         cache_size: The tokens that the cache holds after `tico.load`: 1024, or the model's limit if lower. An Engine
-            chooses its own.
+            chooses its own. An encoder-decoder gets so many for the prompt, and again for the answer.
         disable, trace_passes: As in `tico.convert`.
     """
     model = merged_base(model)
-    require_causal(model)
-    _warn_of_other_media(model)
+    _require_language_model(model)
     require_values(model)
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise InputError(
             f"{type(tokenizer).__name__} cannot travel in a file. Pass a tokenizer of transformers that has a "
             "tokenizer.json, as AutoTokenizer.from_pretrained() gives for most models."
         )
+    if model.config.is_encoder_decoder:
+        made, size = for_text(model, tokenizer.backend_tokenizer, cache_size, disable, trace_passes)
+        made.settings[TOPIC] = asdict(_settings(model, tokenizer, size))
+        return CircleModel(made)
+    _warn_of_other_media(model)
     with restored(remembered(model)):
         step = Step(model)
         size = cache_size_for(step.longest, cache_size)
         _require_same_logits(step, ordinary_tokens(tokenizer.backend_tokenizer, 6).view(2, 3)[:, :size])
     made = traced(step, size, disable, trace_passes)
-    settings = _settings(step, tokenizer, size)
+    settings = replace(_settings(model, tokenizer, size), longest=step.longest, switch=step.switch)
     made.entries = {**_signatures(made.entries[STEP], settings), **made.entries}
     text = tokenizer.backend_tokenizer.to_str().encode()
     made.assets[TOKENIZER] = BytesData(Blob(memoryview(text)), (len(text),), DType.UINT8)
@@ -122,10 +129,18 @@ def _end_at(graph: Graph, size: int) -> None:
 
 
 def require_causal(model: Any) -> None:
+    _require_language_model(model)
+    if model.config.is_encoder_decoder:
+        raise InputError(f"{type(model).__name__} is an encoder-decoder. Export it, and use `tt-export check`.")
+
+
+def _require_language_model(model: Any) -> None:
     if isinstance(model, type) or not hasattr(model, "can_generate"):
         raise InputError(f"Expected a model of transformers, got {type(model).__name__}. Use AutoModelForCausalLM.")
-    if model.config.is_encoder_decoder or not model.can_generate() or model.main_input_name != "input_ids":
-        raise refusal(model, "it is not a causal language model")
+    if model.config.model_type == "whisper":
+        raise refusal(model, "it takes sound, which is for --task transcribe")
+    if not model.can_generate() or model.main_input_name != "input_ids":
+        raise refusal(model, "it is not a causal language model, nor an encoder-decoder of text")
     if model.training:
         raise InputError(f"{type(model).__name__} is in training mode. Call .eval() first.")
     if others := set(getattr(model.config.get_text_config(), "layer_types", None) or ()) - _PLAIN_LAYERS:
@@ -152,8 +167,8 @@ def _require_same_logits(step: Step, ids: torch.Tensor) -> None:
         raise refusal(step.model, "with a plain key-value cache, its logits are not those of its own forward pass")
 
 
-def _settings(step: Step, tokenizer: Any, cache_size: int) -> Settings:
-    ends = getattr(step.model.generation_config, "eos_token_id", None)
+def _settings(model: Any, tokenizer: Any, cache_size: int) -> Settings:
+    ends = getattr(model.generation_config, "eos_token_id", None)
     ends = tokenizer.eos_token_id if ends is None else ends
     template = tokenizer.chat_template
     return Settings(
@@ -161,6 +176,4 @@ def _settings(step: Step, tokenizer: Any, cache_size: int) -> Settings:
         stop_tokens=[] if ends is None else list(as_tuple(ends)),
         chat_template=template.get("default") if isinstance(template, dict) else template,
         special_tokens={name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)},
-        longest=step.longest,
-        switch=step.switch,
     )

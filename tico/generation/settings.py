@@ -10,6 +10,8 @@ from tico.ir import DType, Entry, Model, Tree, Type
 from tico.ir.dims import as_linear
 
 TOPIC = "generation"
+SEQ2SEQ = "seq2seq"
+"""The further settings of an encoder-decoder."""
 TOKENIZER = "tokenizer.json"
 
 PAGE_SIZE = 32
@@ -109,6 +111,8 @@ def _faults(model: Model, stored: Any) -> Iterator[str]:
     (pages, page_size), size = cache_shape(model), stored["cache_size"]
     if not (size <= (pages - 1) * page_size if STEP in model.entries else size == page_size):
         yield "cache_size is not the size of the cache"
+    if SEQ2SEQ in model.settings:
+        return  # `seq2seq_of` checks its entry points
     for name, most_tokens, positions in (("prefill", size, 2), ("decode", 1, 1)):
         if not _is_step(model.entries.get(name), most_tokens, positions):
             yield f"the entry point {name} is missing, or is no step of generation"
@@ -120,6 +124,8 @@ def _faults(model: Model, stored: Any) -> Iterator[str]:
 
 
 def settings_of(model: Model) -> Settings:
+    if TOPIC not in model.settings and SEQ2SEQ in model.settings:
+        raise InputError("This file takes sound, and no prompt. Use tico.pipeline(), or `tt-export predict`.")
     if TOPIC not in model.settings:
         raise InputError(
             "This file was not exported for generation. Export with --task generate, or tico.convert_for_generation()."

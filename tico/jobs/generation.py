@@ -21,10 +21,11 @@ from tico.generation.capture.limits import switches
 from tico.generation.engine.runner import Row, runner_for
 from tico.generation.export import convert_for_generation
 from tico.generation.probing import InFloat32, ordinary_tokens
-from tico.generation.settings import settings_of
+from tico.generation.settings import SEQ2SEQ, settings_of
 from tico.generation.text import tokenizer_of
 from tico.generation.tokens import decode, prefill
 from tico.jobs.export import Mismatch
+from tico.jobs.seq2seq import check_seq2seq
 from tico.loading.adapters import tokenizer_home
 from tico.loading.hub import cannot_load
 from tico.loading.subject import Subject
@@ -110,6 +111,8 @@ def check_generation(
     model = open_model(path, fold=not DEVICES[device].is_reference)
     if layers and not DEVICES[device].runs_kernels:
         raise InputError("For a file for generation, --layers compares kernels: use --device simulator or ttnn.")
+    if SEQ2SEQ in model.settings:
+        return check_seq2seq(module, model, tolerance, layers, device, **options)
     settings, outputs = settings_of(model), []
     short = min(_PROMPT_TOKENS + _DECODED_TOKENS, settings.room_of_signatures)
     trials = [("", short, _through_signatures)]

@@ -14,6 +14,7 @@ from tico.calibration.search import flat_sample
 from tico.comparison.compare import Comparison, Tolerance, compare
 from tico.generation import settings
 from tico.generation.probing import ordinary_tokens
+from tico.generation.seq2seq.trial import logits_of_file, usual_trial
 from tico.generation.text import tokenizer_of
 from tico.generation.tokens import decode, prefill
 from tico.ir import Model
@@ -28,6 +29,7 @@ from tico.support.terminal import doing
 
 _MEASURE_ONLY = Tolerance(max_error=math.inf, rel_l2=math.inf, min_pcc=-1.0)
 _CALIBRATION_TOKENS = _STEPS = 64
+_SEQ2SEQ_STEPS = 32
 _OTHER_TEXT = (
     "Bread needs only flour, water, salt and yeast. Mix them in a large bowl, and leave the dough in a warm place till "
     "it has doubled in size. Then shape it into a loaf, let it rise again, and bake it in a hot oven for about forty "
@@ -58,11 +60,18 @@ def _stored(model: Model) -> str:
 
 
 def _read_text(loaded: LoadedModel) -> None:
+    if settings.SEQ2SEQ in loaded.model.settings:
+        logits_of_file(loaded, *usual_trial(loaded.model, _SEQ2SEQ_STEPS))
+        return
     count = min(_CALIBRATION_TOKENS, settings.settings_of(loaded.model).room_of_signatures)
     prefill(Session(loaded), ordinary_tokens(tokenizer_of(loaded.model), count).tolist())
 
 
 def _logits_on_text(model: Model) -> Tensor:
+    if settings.SEQ2SEQ in model.settings:
+        source, answer = usual_trial(model, _SEQ2SEQ_STEPS, _OTHER_TEXT)
+        with LoadedModel(model, "cpu") as loaded:
+            return logits_of_file(loaded, source, answer)
     tokens = tokenizer_of(model).encode(_OTHER_TEXT).ids[
         : min(_STEPS, settings.settings_of(model).room_of_signatures)
     ] or [0]
@@ -103,14 +112,15 @@ def save_quantized(
     """Write the file with its weights in the format `name`, and say what that cost."""
     floats, group_size = open_model(converted), GROUP_SIZE if group_size is None else group_size
     samples = [read_inputs(floats.main, [path]) for path in calibration]
-    if settings.TOPIC in floats.settings:
+    generates = floats.settings.keys() & {settings.TOPIC, settings.SEQ2SEQ}
+    if generates:
         rounded = quantized(floats, name, group_size, _read_text)
     else:
         if not samples and subject.can_run:
             samples = [flat_sample(floats, subject.args, subject.kwargs)]
         rounded = quantized(floats, name, group_size, calls_of(samples))
     doing("Measuring the cost in accuracy")
-    if settings.TOPIC in floats.settings:
+    if generates:
         cost = _cost_in_tokens(floats, rounded)
     elif samples:
         cost = _cost_in_outputs(floats, rounded, samples, "the calibration inputs" if calibration else "the example")

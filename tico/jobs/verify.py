@@ -11,6 +11,7 @@ from tico.comparison.compare import Tolerance
 from tico.comparison.expected import Expected
 from tico.devices.ttnn.execution.runner import ProgramRunner
 from tico.errors import InputError, TicoError
+from tico.generation.settings import SEQ2SEQ
 from tico.generation.settings import TOPIC as GENERATION
 from tico.ir import Model
 from tico.jobs.export import runnable
@@ -28,7 +29,6 @@ from tico.runtime.inputs import graph_for, sizes_of
 from tico.runtime.loaded import LoadedModel
 from tico.support.files import require_writable, writing
 from tico.support.terminal import doing
-from tico.tasks.one_pass import OnePassRecipe
 from tico.tasks.registry import TOPIC as TASK
 from tico.tasks.registry import task_class_of
 from tico.verification.golden import Verification
@@ -52,9 +52,7 @@ def subject_for(path: str, name: str, inputs: Sequence[str], weights: str | None
     if TASK in settings:
         if inputs:
             raise InputError("A file with a task makes its own inputs. Leave out --input.")
-        recipe = load_recipe(task_class_of(open_model(path)).name, name, weights, dtype)
-        assert isinstance(recipe, OnePassRecipe)
-        return recipe.subject
+        return load_recipe(task_class_of(open_model(path)).name, name, weights, dtype).subject
     is_for_generation = GENERATION in settings
     return runnable(load_subject(name, inputs, weights, dtype, is_for_generation=is_for_generation))
 
@@ -63,7 +61,7 @@ def verify_file(
     path: str, against: Subject | str, tolerance: Tolerance, layers: bool, html: str | None, **options: Any
 ) -> Report:
     """`against` is a model, or the path of a golden file."""
-    if GENERATION in open_model(path).settings:
+    if open_model(path).settings.keys() & {GENERATION, SEQ2SEQ}:
         if isinstance(against, str) or html is not None:
             raise InputError("A file for generation is verified --against its model, without --html.")
         return check_generation(against.module, path, tolerance, layers, **options)

@@ -32,7 +32,7 @@ def pipeline(
     """
     model = open_model(path_or_model)
     kind = task_class_of(model)
-    session = load(CircleModel(model), device, **options)
+    session = load(CircleModel(kind.for_loading(model)), device, **options)
     try:
         task = kind(session)
         compiles = loaded_model(session).capabilities.is_card or session.device == "mock"

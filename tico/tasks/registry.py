@@ -18,6 +18,7 @@ TASKS = {
     "embed": "tico.tasks.kinds.embed.Embed",
     "rerank": "tico.tasks.kinds.rerank.Rerank",
     "classify": "tico.tasks.kinds.classify.Classify",
+    "transcribe": "tico.tasks.kinds.transcribe.Transcribe",
     "generate": "tico.tasks.kinds.generate.Generate",
 }
 """A plain export mentions the first that fits its model."""

@@ -11,6 +11,8 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from tico.errors import FileFormatError, InputError
+from tico.ir import Model
+from tico.loading.subject import Subject
 from tico.runtime.circle_model import CircleModel
 from tico.runtime.session import Session, loaded_model
 from tico.tasks.pretrained import Pretrained
@@ -31,6 +33,9 @@ class Job:
 
 class Recipe(ABC):
     """It loads the model when it is made, and refuses one that the task cannot follow."""
+
+    subject: Subject
+    """The module that the file is compared with."""
 
     def __init__(self, pretrained: Pretrained) -> None:
         self.pretrained = pretrained
@@ -70,6 +75,11 @@ class Task(ABC):
     @abstractmethod
     def fits(pretrained: Pretrained) -> bool:
         """Whether the model was evidently made for this task. It loads no weights."""
+
+    @staticmethod
+    def for_loading(model: Model) -> Model:
+        """The model as a pipeline loads it."""
+        return model
 
     def options(self, **given: Any) -> Any:
         """Check a call's keywords, once for all of its inputs."""

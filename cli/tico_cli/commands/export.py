@@ -17,7 +17,7 @@ from tico_cli.common import CHECK_FAILED, error_bound_options, fail, guarded, pa
     type=click.Choice(["forward", *TASKS]),
     default="forward",
     show_default=True,
-    help="Any but `forward` makes a file that takes texts or images, for `tt-export predict`.",
+    help="Any but `forward` makes a file that takes texts, images or sound, for `tt-export predict`.",
 )
 @click.option("--cache-size", type=int, metavar="TOKENS", help="For --task generate: the cache after tico.load.")
 @click.option("--dynamic", multiple=True, metavar="NAME:DIMS", help="Let dimensions vary, as input_ids:0,1.")
@@ -83,11 +83,11 @@ def export(
     from tico.loading.subject import load_subject
     from tico.loading.tensor_files import input_files
     from tico.support.terminal import progress
-    from tico.tasks.one_pass import OnePassRecipe
 
-    if task == "generate" and (inputs or dynamic or golden or calibration or min_pcc or precision == "auto"):
+    generates = task in ("generate", "transcribe")
+    if generates and (inputs or dynamic or golden or calibration or min_pcc or precision == "auto"):
         raise click.UsageError(
-            "--task generate makes its own inputs. Leave out --input, --dynamic, --golden, --calibration, --min-pcc "
+            f"--task {task} makes its own inputs. Leave out --input, --dynamic, --golden, --calibration, --min-pcc "
             "and --precision auto."
         )
     if task != "forward" and (inputs or dynamic):
@@ -112,7 +112,6 @@ def export(
                 report = save_for_generation(converted, subject, target, verify, tolerance)
             elif task != "forward":
                 recipe = load_recipe(task, model, weights, dtype)
-                assert isinstance(recipe, OnePassRecipe)
                 converted, subject = exported_for_task(recipe, disable, trace_passes), recipe.subject
                 stored = store_precision(converted, subject, precision, for_precision, min_pcc)
                 report = save_for_task(converted, recipe, target, verify, golden, tolerance)
@@ -122,7 +121,7 @@ def export(
                 converted = exported(subject, disable, trace_passes)
                 stored = store_precision(converted, subject, precision, for_precision, min_pcc)
                 report = save(converted, subject, target, verify, golden, tolerance)
-            emulated = try_precision(subject, output, task == "generate") if report and not quantize else ""
+            emulated = try_precision(subject, output, generates) if report and not quantize else ""
             cost = quantize and save_quantized(converted, subject, output, quantize, group_size, calibration)
     except BoundMissed as error:
         fail(error, CHECK_FAILED)

@@ -28,6 +28,9 @@ _OF_LOAD = ("device", "precision", "arch", "optimize", "device_id", "fallback", 
 @click.option("--prompt", metavar="TEXT", help="For embed: put this before each text.")
 @click.option("--prompt-name", metavar="NAME", help="For embed: put this prompt of the model before each text.")
 @click.option("--max-new-tokens", type=int, help="For generate.  [default: until a stop token, or a full cache]")
+@click.option("--language", metavar="CODE", help="For transcribe: the language that is spoken.  [default: detected]")
+@click.option("--translate", is_flag=True, default=None, help="For transcribe: give the text in English.")
+@click.option("--timestamps", is_flag=True, default=None, help="For transcribe: time a short recording's segments too.")
 @click.option("--device", type=click.Choice(["auto", *DEVICES]), default="auto", show_default=True)
 @precision_option
 @arch_option
@@ -39,7 +42,7 @@ _OF_LOAD = ("device", "precision", "arch", "optimize", "device_id", "fallback", 
 def predict(file: str, inputs: tuple[str, ...], wants_json: bool, by_line: bool, literal: bool, **options: Any) -> None:
     """Answer each INPUT with a FILE that was exported with --task.
 
-    An INPUT is a text, a text file or an image file, and - is standard input. For rerank, the first is the query.
+    An INPUT is a text, or a file of text, an image or sound; - is standard input. For rerank, the first is the query.
     """
     from tico.support.terminal import printable, progress
 

@@ -16,7 +16,9 @@ from tico.errors import InputError
 from tico.generation.engine.request import Requests
 from tico.generation.engine.runner import Runner, runner_for
 from tico.generation.entries import STEP, for_decoding, with_pages
-from tico.generation.settings import GRAIN, PAGE_SIZE, TOPIC, Settings, cache_shape, settings_of
+from tico.generation.seq2seq.requests import Seq2SeqRequests
+from tico.generation.seq2seq.runner import with_usual_shapes
+from tico.generation.settings import GRAIN, PAGE_SIZE, SEQ2SEQ, TOPIC, Settings, cache_shape, settings_of
 from tico.generation.text import tokenizer_of
 from tico.ir import Model
 from tico.program.target import target_of
@@ -33,6 +35,8 @@ _FROM_THE_MODEL = "the model takes {} at most. Shorten the prompt."
 def requests_for(model: Model, cache_tokens: int | None = None) -> Requests:
     """`cache_tokens` is for a cache that is not the file's own."""
     settings = settings_of(model)
+    if SEQ2SEQ in model.settings:
+        return Seq2SeqRequests(model, settings, cache_tokens)
     room, limit = (cache_tokens, _FROM_THE_ENGINE) if cache_tokens else (settings.cache_size, _FROM_THE_FILE)
     if settings.longest and settings.longest <= room:
         room, limit = settings.longest, _FROM_THE_MODEL
@@ -87,6 +91,8 @@ def _opened(model: Model, device: str, longest: int, sequences: int, options: di
 
 def with_batched_decoding(model: Model) -> Model:
     """For `check` and `inspect`, whose usual sizes would make of `step` a shape that nothing runs."""
+    if SEQ2SEQ in model.settings:
+        return with_usual_shapes(model, _USUAL_SEQUENCES)
     if TOPIC not in model.settings or STEP not in model.entries:
         return model
     settings_of(model)
@@ -115,6 +121,12 @@ def _prepare(runner: Runner, is_run: bool) -> None:
     for name, entry in entries.items():
         doing(f"Preparing {name}")
         loaded.prepare(entry)
-    for name, entry in list(entries.items()) * (is_run + loaded.options.trace):
+    for _ in range(is_run + loaded.options.trace):
+        run_each_once(runner)
+
+
+def run_each_once(runner: Runner) -> None:
+    for name, entry in runner.entries().items():
         doing(f"Running {name}")
-        loaded.run(entry, [torch.zeros(x.static_shape, dtype=torch.int64, device="cpu") for x in entry.graph.inputs])
+        zeros = [torch.zeros(x.static_shape, dtype=x.dtype.to_torch(), device="cpu") for x in entry.graph.inputs]
+        runner.loaded.run(entry, zeros)

@@ -22,7 +22,7 @@ class Request:
     def __init__(
         self,
         prompt: list[int],
-        sampler: Sampler,
+        sampler: Callable[[Tensor, Sequence[int], Sequence[int]], int],
         text: Detokenizer,
         stops: StopStrings,
         stop_tokens: Collection[int],
@@ -30,7 +30,10 @@ class Request:
         longest: int,
         logprobs: int | None,
     ) -> None:
-        self.prompt = prompt
+        self.prompt = self.context = prompt
+        """`context` is what the cache holds before the answer. It differs only if there is a `source`."""
+        self.source: Any = None
+        """What the encoder takes, if the model has one."""
         self.answer: list[int] = []
         self.pieces: list[str] = []
         self.logprobs: list[Logprobs] = []
@@ -114,8 +117,18 @@ class Requests:
         stops, ends = StopStrings(stop), self.settings.stop_tokens if stop_tokens is None else stop_tokens
         variables = {**(template_args or {}), **({} if tools is None else {"tools": tools})}
         tokens = self._checked(encode(self.tokenizer, self.settings, prompt, chat, variables))
-        text = Detokenizer(self.tokenizer, tokens)
-        return Request(tokens, sampler, text, stops, set(ends), max_new_tokens, self.longest, logprobs)
+        return self._request(tokens, sampler, stops, set(ends), max_new_tokens, logprobs)
+
+    def _request(
+        self,
+        tokens: list[int],
+        sampler: Sampler,
+        stops: StopStrings,
+        ends: Collection[int],
+        most: int | None,
+        logprobs: int | None,
+    ) -> Request:
+        return Request(tokens, sampler, Detokenizer(self.tokenizer, tokens), stops, ends, most, self.longest, logprobs)
 
     def _checked(self, tokens: list[int]) -> list[int]:
         if not tokens:

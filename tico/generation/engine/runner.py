@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from tico.generation.entries import STEP, fixed, for_decoding
-from tico.generation.settings import GRAIN, PAGE_SIZE, cache_shape
+from tico.generation.settings import GRAIN, PAGE_SIZE, SEQ2SEQ, cache_shape
 from tico.generation.tokens import decode, prefill
 from tico.ir import Entry
 from tico.runtime.loaded import LoadedModel
@@ -32,6 +32,8 @@ class Row(NamedTuple):
     pages: Sequence[int]
     length: int = 0
     """The prompt's, which chooses the rotary frequencies of some models."""
+    source: Any = None
+    """What the encoder takes, if the model has one."""
 
 
 class Runner(ABC):
@@ -147,4 +149,8 @@ class PagedRunner(Runner):
 
 
 def runner_for(loaded: LoadedModel, longest: int, sequences: int) -> Runner:
+    if SEQ2SEQ in loaded.model.settings:
+        from tico.generation.seq2seq.runner import Seq2SeqRunner  # it derives from Runner
+
+        return Seq2SeqRunner(loaded, sequences)
     return PagedRunner(loaded, longest, sequences) if STEP in loaded.model.entries else OneSequenceRunner(loaded)

@@ -34,7 +34,7 @@ class _Sequence:
 
     @property
     def row(self) -> Row:
-        return Row(self.tokens[self.computed :], self.computed, self.pages, self.length)
+        return Row(self.tokens[self.computed :], self.computed, self.pages, self.length, self.request.source)
 
 
 class Scheduler:
@@ -55,7 +55,7 @@ class Scheduler:
         self._is_spoiled = False
 
     def add(self, request: Request) -> None:
-        self.waiting.append(_Sequence(request, list(request.prompt), len(request.prompt)))
+        self.waiting.append(_Sequence(request, list(request.context), len(request.prompt)))
         self.counts["prompt_tokens"] += len(request.prompt)
 
     def step(self, only: Request | None = None) -> None:
@@ -169,7 +169,8 @@ class Scheduler:
             return self._end(sequence, DeviceError(f"The model's logits are not finite. {advice}"))
         sequence.computed += count
         size, names = self.pages.size, sequence.names
-        for place in range(len(names) - 1, sequence.computed // size):
+        is_shared = sequence.request.source is None  # behind an encoder, every page depends on the whole source
+        for place in range(len(names) - 1, sequence.computed // size if is_shared else 0):
             names.append(self.pages.publish(sequence.pages[place], names[-1], sequence.tokens[place * size :][:size]))
         if not sequence.pending:
             self._extend(sequence, logits)

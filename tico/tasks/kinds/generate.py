@@ -5,7 +5,7 @@ from typing import Any
 
 from tico.generation.stream import generate
 from tico.tasks.media.texts import text_of
-from tico.tasks.pretrained import Pretrained
+from tico.tasks.pretrained import Pretrained, import_transformers
 from tico.tasks.task import Job, Task
 
 
@@ -19,6 +19,9 @@ class Generate(Task):
 
     @staticmethod
     def fits(pretrained: Pretrained) -> bool:
+        if pretrained.config.is_encoder_decoder:
+            names = import_transformers().models.auto.modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
+            return pretrained.architecture in names.values()
         return pretrained.architecture.endswith(("ForCausalLM", "LMHeadModel"))
 
     def _options(
