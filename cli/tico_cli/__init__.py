@@ -23,6 +23,7 @@ from tico_cli.commands.repro import repro
 from tico_cli.commands.run import run
 from tico_cli.commands.serve import serve
 from tico_cli.commands.verify import verify
+from tico_cli.commands.vllm import vllm
 from tico_cli.completion import completing, with_files
 from tico_cli.endings import plain_endings
 
@@ -66,7 +67,7 @@ class _ExportByDefault(click.Group):
 @click.group(
     cls=_ExportByDefault,
     commands=completing(
-        [export, run, predict, generate, serve, verify, plan, check, inspect, repro, emit, mock, ops, doctor]
+        [export, run, predict, generate, serve, vllm, verify, plan, check, inspect, repro, emit, mock, ops, doctor]
     ),
     context_settings={"help_option_names": ["-h", "--help"]},
 )

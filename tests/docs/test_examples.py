@@ -39,6 +39,7 @@ RUN_ELSEWHERE = {
     "python out/ttnn_model.py": "tests/old_ttnn, since it opens a card",
     "tt-export mock pytest": "tests/standalone, with a model that has a problem",
     "tt-export serve": "tests/serving, since it does not end",
+    "EXTRA_MODELS_DIR=": "by hand, with vLLM",
     "tt-export doctor": "tests/cli, since it starts a process for each device",
 }
 SERVER = "127.0.0.1:8000"
@@ -70,6 +71,8 @@ def reader_s_things(page):
         names |= dict(model=tiny.model("llama", num_hidden_layers=1), tokenizer=tiny.tokenizer(tiny.TEMPLATE))
         names["model"].save_pretrained("language_model")
         names["tokenizer"].save_pretrained("language_model")
+    if page == "docs/serving.md":
+        shutil.copy(ROOT / "tests/stored/v2/generation/paged.circle", "smol.circle")
     if page == "docs/tasks.md":
         from tests.tasks import stored, tiny
 

@@ -1,0 +1,1 @@
+"""Serving a generation file in vLLM, through Tenstorrent's plugin. Nothing here imports vLLM."""
