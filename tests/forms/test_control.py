@@ -21,7 +21,7 @@ from tico.ir.control import loop
 
 NAMES = ("branch", "loop", "nested", "dynamic_control")
 DEVICES = ["cpu", "litert", "emulator", pytest.param("mock", marks=pytest.mark.ttnn)]
-QUICK = ("cheap_branches", "state_in_a_branch")
+QUICK = ("cheap_branches",)
 
 
 @cache

@@ -18,7 +18,7 @@ from tests.litert import LiteRtRefused, run_on_litert
 from tests.lowering.harness import assert_close
 from tests.support import Function, operators
 
-QUICK = ("ignored_labels", "slices_at_a_tensor", "written_back", "packed_data")
+QUICK = ("ignored_labels", "slices_at_a_tensor", "packed_data")
 
 
 @cache
@@ -157,3 +157,27 @@ def test_ttnn_takes_a_detector_s_size():
     args = torch.rand(25200, 85), torch.rand(25200)
     model = tico.convert(Function(lambda boxes, scores: boxes[scores > 0.5]), args)
     assert assert_runs(model, [args], [()], "mock")["calls"] < 50
+
+
+def test_a_mask_may_broadcast_what_it_selects_from():
+    x, mask = distinct(3), masks(3, 3)[0]
+    torch.testing.assert_close(tico.convert(Function(torch.masked_select), (x, mask))(x, mask), x.masked_select(mask))
+
+
+def test_numbers_are_returned_as_python_s():
+    module = Function(lambda x: (x.max().item(), (x > 0).all().item(), x.argmax().item()))
+    result = tico.convert(module, (distinct(4),))(x := distinct(4))
+    assert result == module(x) and list(map(type, result)) == [float, bool, int]
+
+
+@pytest.mark.slow
+def test_the_parts_of_a_split_have_to_add_up():
+    model, ((x, _), *_), _ = exported("sizes_from_a_tensor")
+    with pytest.raises(tico.InputError, match="fails on these inputs"):
+        model(x, torch.tensor([2, 2]))
+
+
+@pytest.mark.ttnn
+def test_check_finds_lengths_that_a_packed_sequence_takes(tt_export):
+    exported("packed_data")[0].save("model.circle")
+    assert "accepted every call" in tt_export("check", "model.circle").output

@@ -141,7 +141,7 @@ class _Importer:
         target: Any = node.target
         if isinstance(target, torch._ops.HigherOrderOperator) and target.name() in CONTROL:
             self.g.call, self.g.source = node, source_of(node)
-            return CONTROL[target.name()](self.g, self.symbols, self.nested, *map(self.operand_of_control, node.args))
+            return CONTROL[target.name()](self.g, self.symbols, self.nested, *map(self.as_operand, node.args))
         if target not in CONVERTERS:
             raise Unsupported(why_missing(target))
         args, kwargs = [], {}
@@ -177,14 +177,17 @@ class _Importer:
             return args[0].map(lambda part: self.selected(converter, fake, [part, *args[1:]], kwargs))
         made = converter(self.g, *args, **kwargs)
         if isinstance(made, Value):
-            return bind_shape(self.g, self.symbols, fake, made)
+            return bind_shape(self.g, self.symbols, fake, made, args[0])
         wanted = (self.g.wanted(place) for place in range(len(made)))
-        return [bind_shape(self.g, self.symbols, *pair) if next(wanted) else None for pair in zip(fake, made)]
+        return [bind_shape(self.g, self.symbols, *pair, args[0]) if next(wanted) else None for pair in zip(fake, made)]
 
-    def operand_of_control(self, item: Any) -> Any:
-        """A test of dynamic sizes is a tensor there."""
-        if isinstance(item, fx.Node) and isinstance(fake := item.meta.get("val"), torch.SymBool):
+    def as_operand(self, item: Any) -> Any:
+        """As `argument`, for a result or a predicate. There a test of numbers, or a float's `.item()`, is a tensor."""
+        fake = item.meta.get("val") if isinstance(item, fx.Node) else None
+        if isinstance(fake, torch.SymBool):
             return as_flag(self.g, fake.node.expr, self.symbols)
+        if isinstance(fake, torch.SymFloat) and fake.node.expr in self.symbols.floats:
+            return self.symbols.floats[fake.node.expr]
         return self.argument(item)
 
     def source(self, node: fx.Node, args: Sequence[Any]) -> Source:
@@ -201,7 +204,7 @@ class _Importer:
             self.convert_calls(module.graph)
             if len(self.refusals) > refusals:
                 raise _FollowsRefusal
-            return list(map(self.operand_of_control, as_tuple(module.graph.output_node().args[0])))
+            return list(map(self.as_operand, as_tuple(module.graph.output_node().args[0])))
         finally:
             self.g = outer
 
@@ -257,9 +260,9 @@ class _Importer:
         leaves, written, after = [], {}, {}
         (end,) = self.program.graph.find_nodes(op="output")
         for spec, item in zip(self.program.graph_signature.output_specs, end.args[0]):
-            value = self.argument(item)
+            value, is_number = self.as_operand(item), isinstance(item, fx.Node) and self.values[item] is _Number
             if spec.kind is OutputKind.USER_OUTPUT and isinstance(value, Value | Sym):
-                leaves.append(Tree("tensor" if isinstance(value, Value) else "number", len(outputs)))
+                leaves.append(Tree("tensor" if isinstance(value, Value) and not is_number else "number", len(outputs)))
                 outputs.append(value if isinstance(value, Value) else self.g.constant(value, DType.INT64))
             elif spec.kind is OutputKind.USER_OUTPUT:
                 leaves.append(constant(value))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -94,6 +95,14 @@ def blank_inputs(entry: Entry, device: str = "cpu") -> list[Tensor]:
     ]
 
 
+def run_on_blanks(entry: Entry, run: Callable[[list[Tensor]], object]) -> None:
+    """On zeros, or on ones if the model refuses those, as it does for the lengths of sequences."""
+    try:
+        run(blank_inputs(entry))
+    except InputError:
+        run([x.fill_(1) for x in blank_inputs(entry)])
+
+
 def blank_sizes(entry: Entry) -> dict[str, int]:
     """The dynamic dimensions of `blank_inputs`. Nothing is allocated."""
     return sizes_of(entry, blank_inputs(entry, "meta"))
@@ -111,7 +120,7 @@ def check_file(path: str, look: Callable[[LoadedModel], None] = lambda session: 
         with LoadedModel(model, device="mock", **options) as loaded:
             reports = {}
             for name, entry in reversed(model.entries.items()):  # the first last, for `look`
-                loaded.run(entry, blank_inputs(entry))
+                run_on_blanks(entry, partial(loaded.run, entry))
                 reports[name] = loaded.report()
             figures = loaded.report()
             if len(reports) > 1:

@@ -17,7 +17,7 @@ from tico.ir import Model
 from tico.jobs.export import runnable
 from tico.jobs.generation import check_generation
 from tico.jobs.page import render
-from tico.jobs.run import blank_inputs, blank_sizes, check_file
+from tico.jobs.run import blank_inputs, blank_sizes, check_file, run_on_blanks
 from tico.jobs.tasks import load_recipe
 from tico.loading.subject import Subject, load_subject
 from tico.lowering import lower
@@ -100,7 +100,7 @@ def _launches(loaded: LoadedModel) -> tuple[Program, Counter[Step]]:
         before, total = total, executor.device.launch_count() or 0
         counts[step] = total - before
 
-    runner.run(blank_inputs(loaded.model.main), hook)
+    run_on_blanks(loaded.model.main, lambda inputs: runner.run(inputs, hook))
     return executor.program, counts
 
 

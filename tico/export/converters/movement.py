@@ -129,7 +129,7 @@ def select(g: Converting, x: Value, dim: int, index: Dim) -> Value:
     return g.squeeze(narrow(g, x, dim, index, 1), dim)
 
 
-@converts(*overloads("split.Tensor split.sizes split_with_sizes split_with_sizes_copy chunk"))
+@converts(*overloads("split.Tensor split.sizes split_with_sizes_copy chunk"))
 def split(g: Converting, x: Value, how: Any, dim: int) -> list[Value]:
     sizes = [result.shape[dim] for result in g.results if result]
     return [g.narrow(x, dim, start, size) for start, size in zip(accumulate([0, *sizes]), sizes)]

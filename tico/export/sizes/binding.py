@@ -8,7 +8,7 @@ from torch import Tensor
 from tico.export.sizes.counts import LOWEST, Counting
 from tico.export.symbols import Symbols
 from tico.ir import Dim, DType, Value, ops
-from tico.ir.dims import minimum, surely_at_most
+from tico.ir.dims import minimum
 
 _BEYOND_CHECK = "a number is outside the range that the model states with torch._check, or that its use needs"
 
@@ -42,7 +42,10 @@ def bind_number(g: Counting, symbols: Symbols, number: Any, x: Value) -> None:
         return
     expr = number.node.expr
     unbacked = next(iter(expr.free_symbols), None) if isinstance(number, torch.SymBool) else expr
+    is_first_reading, g.known["read", x] = ("read", x) not in g.known, True
     if unbacked is None or not symbols.is_new(unbacked):
+        if is_first_reading and isinstance(number, torch.SymInt) and symbols.can_express(number):
+            g.check(g.equal(g.reshape(x, ()), symbols.dim(number)), _BEYOND_CHECK)
         return
     low, high = range_of(number, unbacked)
     root, offset = _with_offset(x) if x.dtype is DType.INT64 and (low, high) == (LOWEST, None) else (x, 0)
@@ -56,13 +59,16 @@ def bind_number(g: Counting, symbols: Symbols, number: Any, x: Value) -> None:
     symbols.bind(unbacked, g.known["number", root, low, high] + offset)
 
 
-def bind_shape(g: Counting, symbols: Symbols, fake: Tensor, x: Value) -> Value:
-    """`x` in the shape that torch has for it. Its new symbols are the counts of `x`, with any tighter bound."""
+def bind_shape(g: Counting, symbols: Symbols, fake: Tensor, x: Value, operand: Value) -> Value:
+    """`x` in the shape that torch has for it. Its new symbols are the counts of `x`, with any tighter bound.
+
+    torch bounds `masked_select` by the size of its first `operand`, which is too low if the mask broadcasts that.
+    """
     shape: list[Dim] = []
     for size, dim in zip(fake.shape, x.shape, strict=True):
         if isinstance(size, torch.SymInt) and symbols.is_new(unbacked := size.node.expr):
             high = range_of(size, unbacked)[1]
-            if high is not None and isinstance(most := g.upper(dim), int) and not surely_at_most(most, high):
+            if high is not None and high != operand.numel and isinstance(most := g.upper(dim), int) and most > high:
                 g.check_at_most(dim, high, _BEYOND_CHECK)
                 dim = g.counted(g.constant(dim, DType.INT32), high)
             symbols.bind(unbacked, dim)

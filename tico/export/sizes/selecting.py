@@ -11,6 +11,7 @@ from tico.export.converters.indexing.gather import is_mask, picks_of
 from tico.export.converters.indexing.scatter import index_put as put_by_places
 from tico.export.converters.indexing.writing import hits
 from tico.export.converters.movement import slice_start
+from tico.export.converters.movement import split as split_in_order
 from tico.export.converters.promotion import as_numbers, overloads
 from tico.export.converters.reduction.sorting import rising
 from tico.export.registry import CONVERTERS, Function, aten, converts, require
@@ -149,6 +150,13 @@ def slice_(g: Counting, x: Value, dim: int, start: Dim | None, end: Dim | None, 
             g.known["length", length] = g.counted(g.constant(length, DType.INT32), bound)
         length = g.known["length", length]
     return g.narrow(x, dim, first, length, step)
+
+
+@converts(aten.split_with_sizes.default)
+def split(g: Counting, x: Value, sizes: list[Dim], dim: int) -> list[Value]:
+    if is_counted(tuple(sizes)):
+        g.check_equal(sum(sizes), x.shape[dim], "the parts of a split do not add up to its tensor")
+    return split_in_order(g, x, sizes, dim)
 
 
 def _runs(g: Counting, flat: Value) -> list[Value]:
