@@ -25,11 +25,12 @@ MESSAGES = [{"role": "system", "content": "Be\nbrief"}, {"role": "user", "conten
 CHAT = dict(model="llama", messages=MESSAGES, max_completion_tokens=12, temperature=0)
 TEXT = dict(model="llama", prompt="The sea", max_tokens=12, temperature=0)
 OLD = ROOT / "tests/stored/v1/generation/llama.circle"
+T5 = ROOT / "tests/stored/v2/generation/t5.circle"
 
 
 @pytest.fixture(scope="module")
 def client():
-    files = {"llama": tiny.exported("llama")[1], "plain": tiny.exported("gpt2")[1], "old": OLD}
+    files = {"llama": tiny.exported("llama")[1], "plain": tiny.exported("gpt2")[1], "old": OLD, "t5": T5}
     with running(files, cache_tokens=512) as server:
         yield server.client
 
@@ -129,6 +130,14 @@ def test_penalties_apply(client):
     assert answer.choices[0].text == TOKENIZER.decode(made[0, len(ids) :], skip_special_tokens=True) != plain
     for penalty in ("presence_penalty", "frequency_penalty"):
         assert client.completions.create(**TEXT, **{penalty: 2}).choices[0].text != plain
+
+
+def test_an_encoder_decoder(client):
+    stored = json.loads(T5.with_suffix(".json").read_text())
+    answer = client.completions.create(model="t5", prompt=list(stored), max_tokens=5, temperature=0, logprobs=0, n=2)
+    for choice, expected in zip(answer.choices[1::2], stored.values(), strict=True):
+        assert choice.text == TOKENIZER.decode(expected["tokens"][:5], skip_special_tokens=True)
+        assert choice.logprobs.token_logprobs == pytest.approx(expected["logprobs"][:5], abs=1e-3)
 
 
 def test_a_file_of_the_first_format_is_served(client):

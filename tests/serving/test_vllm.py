@@ -79,6 +79,7 @@ def test_refusals(folder, tt_export, tmp_path):
         Plugin(root)
     assert "would be overwritten" in tt_export("vllm", "llama.circle", "-o", tmp_path, status=2).output
     assert "--task generate" in tt_export("vllm", OLD.parents[1] / "state.circle", "-o", "new", status=2).output
+    assert "no encoder-decoder" in tt_export("vllm", SWITCHING.with_stem("t5"), "-o", "new", status=2).output
     command = f"EXTRA_MODELS_DIR='{root}' vllm serve '{root}' --config '{root}/vllm.yaml'\n"
     assert tt_export("vllm", "llama.circle", "-o", root).output == command
 

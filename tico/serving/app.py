@@ -11,7 +11,7 @@ from tico.errors import TicoError
 from tico.serving.errors import api_error
 from tico.serving.gate import Gate
 from tico.serving.metrics import Metrics
-from tico.serving.routes import completions, models, one_pass
+from tico.serving.routes import audio, completions, models, one_pass
 from tico.serving.served import Served
 
 
@@ -23,7 +23,7 @@ def application(served: Sequence[Served], api_key: str | None = None, max_body_b
     # FastAPI's pages of documentation would load scripts from another host.
     app = FastAPI(title="tt-export", version=__version__, docs_url=None, redoc_url=None)
     app.state.models, app.state.metrics = {model.name: model for model in served}, Metrics(served)
-    for routes in (completions, one_pass, models):
+    for routes in (completions, one_pass, audio, models):
         app.include_router(routes.router)
     for kind in (TicoError, RequestValidationError, HTTPException, Exception):  # only the last is also logged
         app.add_exception_handler(kind, _error_response)

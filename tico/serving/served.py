@@ -95,6 +95,8 @@ class ServedTask(Served):
     def __init__(self, name: str, pipeline: Pipeline, most_requests: int) -> None:
         super().__init__(name, pipeline.task, pipeline.device, most_requests)
         self.work, self._pipeline = task_of(pipeline), pipeline
+        self.decoded = asyncio.Semaphore(2 * self.work.window)
+        """Held from decoding a recording to its answer. The others wait as files, which are far smaller."""
         self._calls: list[_Call] = []
         self._rounds: asyncio.Task[None] | None = None
         self._device = ThreadPoolExecutor(1, "tico-task")

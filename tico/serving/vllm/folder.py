@@ -14,7 +14,7 @@ from tico.devices.ttnn.chips.chip import L1_SMALL_BYTES, TRACE_BYTES
 from tico.errors import InputError
 from tico.generation.engine.opening import cache_tokens_for
 from tico.generation.entries import STEP
-from tico.generation.settings import PAGE_SIZE, TOKENIZER, TOPIC, settings_of
+from tico.generation.settings import PAGE_SIZE, SEQ2SEQ, TOKENIZER, TOPIC, settings_of
 from tico.ir import Model
 from tico.program.precision import DEFAULT
 from tico.runtime.choice import checked_options
@@ -53,7 +53,7 @@ def fingerprint(model: Model) -> str:
 def longest_for(model: Model, cache_tokens: int) -> int:
     """It ends where rotary frequencies start to depend on the prompt's length, which a decode step is not told."""
     settings = settings_of(model)
-    if "encode" in model.entries:
+    if SEQ2SEQ in model.settings:
         raise InputError("The plugin for vLLM runs no encoder-decoder. Serve this file with `tt-export serve`.")
     room = cache_tokens if STEP in model.entries else settings.cache_size
     return int(min(room, settings.longest or math.inf, settings.switch.length if settings.switch else math.inf))
@@ -79,8 +79,9 @@ def write_folder(
     if root.exists() and not (root / _METADATA).exists() and (not root.is_dir() or any(root.iterdir())):
         raise InputError(f"{folder} holds something else, which would be overwritten. Name a new or an empty folder.")
     tokens = cache_tokens_for(model, settings, max_sequences, cache_tokens) or settings.cache_size
+    longest = longest_for(model, tokens)
     ours = {"file": os.path.abspath(file), "fingerprint": fingerprint(model), "cache_tokens": tokens}
-    sizes = {"vocab_size": _vocabulary(model), "max_position_embeddings": longest_for(model, tokens)}
+    sizes = {"vocab_size": _vocabulary(model), "max_position_embeddings": longest}
     # Any other key would be an option of transformers, chosen by the file.
     special = {name: text for name, text in settings.special_tokens.items() if name.endswith("_token")}
     chip = {"l1_small_size": L1_SMALL_BYTES, "trace_region_size": TRACE_BYTES}
