@@ -35,3 +35,10 @@ def test_a_refusal_has_a_reason():
 @pytest.mark.parametrize("got", [[1.001, math.inf], [1.0, 3e38], [1.0, math.nan], [[1.0, math.inf]]])
 def test_the_comparison_sees_a_wrong_value(got):
     assert difference(torch.tensor(got), torch.tensor([1.0, math.inf]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["masked_select", "nonzero"])
+def test_a_selection_passes(name):
+    """Their samples have a mask that is larger than its tensor, and a result without columns."""
+    assert run_entry(entries()[name]).status == "passed"

@@ -11,6 +11,8 @@ def remove_empty(g: Builder, node: Node) -> list[Value] | None:
     Before: y = concat(exp(a: [3, 0]), b)
     After:  y = b
     """
+    if node.op is ops.TRIM:  # its type only bounds its shape
+        return None
     if all(0 in value.shape and is_static(value.shape) for value in node.outputs):
         return [g.constant(np.zeros(value.static_shape), value.dtype) for value in node.outputs]
     if node.op is ops.CONCATENATION and any(value.shape[node.attrs["axis"]] == 0 for value in node.inputs):

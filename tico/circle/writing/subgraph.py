@@ -84,7 +84,7 @@ class Subgraph:
             elif index in edges and value.node is not None and value.node.op is ops.TRIM:
                 self._builtin(value.node, indices)
                 index = indices[value]
-            elif index in edges or self._is_constant(index):
+            elif index in edges or (self._is_constant(index) and not value.made_by(ops.TRIM)):
                 # Runtimes expect each output to be a tensor of its own that an operator writes.
                 index = self._single("RESHAPE", [index, self._integers(value.shape)], value.type)
             self.table.outputs.append(index)

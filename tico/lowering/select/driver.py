@@ -109,7 +109,7 @@ class Driver:
             for value, constant in zip(node.outputs, constants):
                 value.data = constant.data
             return
-        if all(value.numel == 0 for value in node.outputs):
+        if node.op is not ops.TRIM and all(value.numel == 0 for value in node.outputs):
             for value in node.outputs:
                 self.tt.bind(value, HostTensor(value.static_shape, str(value.dtype), constant=partial(_empty, value)))
             return
