@@ -65,7 +65,7 @@ def reader_s_things(page):
     names = dict(torch=torch, tico=tico, module=module, model=model, program=program, args=args, kwargs={})
     names |= dict(path="model.pt2", path_or_model=model, y=torch.empty(2, 8, 32), ids=ids, mask=mask, ids2=ids + 9)
     names |= dict(mask2=mask, image=torch.randn(2, 64), code=torch.randn(2, 64), scale=torch.ones(1))
-    if page == "docs/generation.md":
+    if page in ("README.md", "docs/generation.md"):
         from tests.generation import tiny
 
         names |= dict(model=tiny.model("llama", num_hidden_layers=1), tokenizer=tiny.tokenizer(tiny.TEMPLATE))
