@@ -99,7 +99,7 @@ def test_the_readmes_example_runs_outside_the_checkout(source, built, environmen
     shutil.copytree(ROOT / "samples", tmp_path / "samples")
 
     assert run(command, "--version", cwd=tmp_path) == f"tt-export, version {tico.__version__}\n"
-    lines = [shlex.split(line, comments=True) for line in readme_block("sh", "pip install").splitlines()]
+    lines = [shlex.split(line, comments=True) for line in readme_block("sh", "small_cnn").splitlines()]
     printed = ""
     for words in (line[1:] for line in lines if line[:1] == ["tt-export"]):
         if words[0] == "check":  # no extra is installed
