@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -167,9 +166,13 @@ class ProgramRunner(Runner):
                 executor = Executor(replace(self.program, outputs=[]), self._store, blind=True)
             if is_warm:
                 executor.take_as_warm()
-            with closing(executor):
+            watcher, self._store.watcher = self._store.watcher, None  # a watched run is not counted
+            try:
                 while self._launches is None:
                     self._counted(executor, [], None)
+            finally:
+                self._store.watcher = watcher
+                executor.close()
 
 
 def _hook_for(observer: Observer) -> Hook:
