@@ -5,13 +5,17 @@ import json
 from dataclasses import asdict, replace
 
 import pytest
+import sentencepiece
 import torch
+import transformers
 from click.testing import CliRunner
 
 import tico
 from tests.generation import tiny, tiny_seq2seq
 from tests.generation.tiny_seq2seq import exported, greedy
 from tests.support import ROOT
+from tests.zoo import TEXT
+from tico.generation.seq2seq.marian import portable
 from tico.generation.seq2seq.rules import rules_of
 from tico.generation.seq2seq.trial import logits_of_file, logits_of_module, usual_trial
 from tico.runtime.circle_model import CircleModel, open_model
@@ -123,3 +127,37 @@ def test_the_mock_accepts_every_shape():
     with tico.Engine(STORED, "mock", 8, fallback=False) as engine:
         reports = engine.report()
     assert {"encode 32", "decode 8"} <= reports.keys() and not any(one["host_ops"] for one in reports.values())
+
+
+@pytest.mark.filterwarnings("ignore:Recommended")
+def test_marians_tokenizer_travels(tmp_path):
+    sides = {"source": TEXT, "target": "Die Fähre verlässt früh die Insel, und größere Boote warten am Steg. " * 3}
+    pieces = ["</s>", "<unk>", ">>de<<"]
+    for side, text in sides.items():
+        with open(tmp_path / side, "wb") as file:
+            options = dict(vocab_size=90, hard_vocab_limit=False, minloglevel=2)
+            sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter([text]), model_writer=file, **options)
+        trained = sentencepiece.SentencePieceProcessor(str(tmp_path / side))
+        pieces += map(trained.id_to_piece, range(3, len(trained)))
+    vocabulary = {piece: number for number, piece in enumerate(dict.fromkeys([*pieces, "<pad>"]))}
+    (tmp_path / "vocab").write_text(json.dumps(vocabulary))
+    marian = transformers.MarianTokenizer(*(str(tmp_path / name) for name in (*sides, "vocab")))
+    core = portable(marian).backend_tokenizer
+    for text in (TEXT, ">>de<< the \N{LATIN SMALL LIGATURE FI}rst\tlight  ", "東京 is far", ""):
+        assert core.encode(text).ids == marian.encode(text)
+    answer = marian(text_target=sides["target"]).input_ids
+    assert core.decode(answer) == marian.decode(answer, skip_special_tokens=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("head", [32, 16])
+def test_a_position_bias_on_the_emulator(head):
+    """A head of whole tiles is read in its pages, and any other is gathered. The stored weights magnify rounding."""
+    module = tiny_seq2seq.model("t5", d_kv=head, num_layers=1, initializer_factor=1.0)
+    module.decoder.block[0].layer[0].SelfAttention.relative_attention_bias.weight.data.normal_(0, 3)
+    model = open_model(tico.convert_for_generation(module, tiny.tokenizer(), 128))
+    trial = usual_trial(model, 6)
+    with LoadedModel(model, "emulator", fallback=False) as loaded:
+        actual, expected = logits_of_file(loaded, *trial), logits_of_module(module, *trial)[0]
+        assert ("attention_sink" not in loaded.latest_runner().listing()) == (head == 32)
+    assert (actual - expected).norm() < 0.04 * expected.norm()

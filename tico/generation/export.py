@@ -21,6 +21,7 @@ from tico.generation.capture.steps import Step
 from tico.generation.entries import STEP, entry_of, fixed, for_decoding, with_pages
 from tico.generation.probing import InFloat32, ordinary_tokens
 from tico.generation.seq2seq.export import for_text
+from tico.generation.seq2seq.marian import portable
 from tico.generation.settings import GRAIN, PAGE_SIZE, TOKENIZER, TOPIC, Settings
 from tico.ir import Builder, DType, Entry, Graph, Model, Value
 from tico.ir.data import Blob, BytesData
@@ -54,7 +55,7 @@ def convert_for_generation(
             chooses its own. An encoder-decoder gets so many for the prompt, and again for the answer.
         disable, trace_passes: As in `tico.convert`.
     """
-    model = merged_base(model)
+    model, tokenizer = merged_base(model), portable(tokenizer)
     _require_language_model(model)
     require_values(model)
     if not hasattr(tokenizer, "backend_tokenizer"):

@@ -52,11 +52,19 @@ def decoded(q, k, v, page_table_tensor, cur_pos_tensor, **options):
     return torch.cat([attended(x[None, :, None], k, v, *place, **options)[:, :, 0] for x, *place in rows])[None]
 
 
+def biased(q, k, v, page_table_tensor, attn_mask, **_):
+    k, v = (torch.cat([in_order(x, pages) for pages in page_table_tensor]) for x in (k, v))
+    q, mask = q.permute(1, 2, 0, 3), attn_mask.transpose(1, 2)
+    return F.scaled_dot_product_attention(q, k, v, mask, scale=1.0, enable_gqa=True).permute(2, 0, 1, 3)
+
+
 def prefilled(q, k, v, table, chunk_start_idx_tensor, **options):
     return attended(q, k, v, table[0], int(chunk_start_idx_tensor), **options)
 
 
 DECODING = dict(page_table_tensor=TABLES, cur_pos_tensor=POSITIONS, scale=0.2, memory_config=DRAM, reference=decoded)
+BIASED = dict(page_table_tensor=TABLES, is_causal=False, attn_mask=T((4, 1, 6, 256), low=-8, high=8), scale=1.0)
+BIASED |= dict(memory_config=DRAM, reference=biased)
 PREFILL = dict(chunk_start_idx_tensor=START, scale=0.25, reference=prefilled)
 ROWS = [
     row(
@@ -70,6 +78,7 @@ ROWS = [
     row("rotary_embedding_hf", Q, ANGLES, ANGLES, is_decode_mode=True, reference=rotated, **CONFIG),
     row("paged_update_cache", CACHE, ROWS_OF_K, update_idxs_tensor=POSITIONS, page_table=TABLES, reference=updated),
     row("paged_fill_cache", CACHE, T((1, 2, 64, 64)), SHORT_TABLE, batch_idx=0, reference=filled),
+    row("paged_scaled_dot_product_attention_decode", Q, CACHE, CACHE, **BIASED, **chunks(32, 128), **CONFIG),
     *(
         row(
             "paged_scaled_dot_product_attention_decode",

@@ -40,9 +40,12 @@ class _Seen(Exception):
 class Decoder(nn.Module):
     """What a trial shows of the decoder, and a way to run it with other attention. `source` is an encoder's input."""
 
+    model: Any
+
     def __init__(self, model: Any, source: Tensor, longest: int, token: int) -> None:
         super().__init__()
-        self.model, self.training = model, model.training
+        vars(self)["model"] = model  # no submodule, or its layers would have a second name
+        self.training = model.training
         self.calls: list[_Call] = []
         self._rows: list[tuple[Tensor, Tensor]] = []
         """A token's key and value in each layer, for the caches' shapes."""
@@ -133,7 +136,6 @@ class Decoder(nn.Module):
 class _Part(nn.Module):
     def __init__(self, decoder: Decoder) -> None:
         super().__init__()
-        # The model comes first, so that its modules have the names that they have in a causal model's file.
         self.model, self.decoder, self.training = decoder.model, decoder, decoder.training
 
 

@@ -73,6 +73,14 @@ class Shapes:
             self._entries[rows, width] = _sized(self._model.entries[STEP], **tables)
         return self._entries[rows, width]
 
+    def entries(self) -> dict[str, Entry]:
+        found = {f"encode {length}": self.encode(length) for length in self.lengths}
+        for rows in self.batches:
+            for width in self.widths:
+                reach = f", up to {width * PAGE_SIZE} tokens" * (width < self.widths[-1])
+                found[f"decode {rows}{reach}"] = self.step(rows, width)
+        return found
+
     def _width(self, tokens: int) -> int:
         return min(self.pages, pages_for(-(-tokens // GRAIN) * GRAIN))
 
@@ -109,12 +117,7 @@ class Seq2SeqRunner(Runner):
         return self._run(self._shapes.step(_holding(self._shapes.batches, len(rows)), width), given)[: len(rows)]
 
     def entries(self) -> dict[str, Entry]:
-        shapes, found = self._shapes, {}
-        for rows in shapes.batches:
-            for width in shapes.widths:
-                reach = f", up to {width * PAGE_SIZE} tokens" * (width < shapes.widths[-1])
-                found[f"decode {rows}{reach}"] = shapes.step(rows, width)
-        return {f"encode {length}": shapes.encode(length) for length in shapes.lengths} | found
+        return self._shapes.entries()
 
     def _run(self, entry: Entry, rows: Sequence[Mapping[str, Any]]) -> Tensor:
         """What the rows leave unfilled is 0, so padding is written to page 0."""

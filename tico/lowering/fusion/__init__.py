@@ -11,6 +11,7 @@ from dataclasses import replace
 from tico.ir import Graph, Rewrite, Value, rewrite
 from tico.ir.digits import Digits
 from tico.lowering.fusion.activation import fuse_activation
+from tico.lowering.fusion.biased_paging import attend_with_bias
 from tico.lowering.fusion.decoding import fuse_decoding
 from tico.lowering.fusion.experts import fuse_experts, spread_experts
 from tico.lowering.fusion.head_padding import cancel_unpad, pad_heads, pad_in_weights, unpad_in_weights
@@ -76,7 +77,7 @@ def fuse(graph: Graph, precision: str, assumes_alignment: bool = True) -> None:
     tested = tested_values(graph)
     kept = {fuse_attention: tested, windows_to_linear: tested | Digits(graph).needed}
     stages = [
-        [_except_for(fuse_experts, tested)],
+        [_except_for(fuse_experts, tested), *([attend_with_bias] if paging else [])],
         [_except_for(spread_experts, tested)],
         [_except_for(rule, kept[rule]) if rule in kept else rule for rule in PATTERNS],
         [make_mask_relative, fuse_into_weights, fuse_rotary, fuse_rotary_pairs, merge_movement, split_batch_from_heads],

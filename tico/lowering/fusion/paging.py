@@ -181,13 +181,23 @@ def pad_pages(graph: Graph, state: Mapping[str, Data]) -> dict[str, Data]:
         return dict(state)
     for x, size in sizes.items():
         x.shape = (*x.shape[:3], size)
-    graph.nodes = [made for node in graph.nodes for made in (_padded(node) if node.op in _PAGED else [node])]
+    graph.nodes = [made for node in graph.nodes for made in (_padded(node) if node.op in _PAGED else _cut(node))]
     return {**state, **{names[x]: ZeroData(x.static_shape, x.dtype) for x in sizes}}
 
 
 def _before_writes(cache: Value) -> Value:
     write = cache.made_by(ops.PAGED_WRITE)
     return _before_writes(write.inputs[0]) if write else cache
+
+
+def _cut(node: Node) -> list[Node]:
+    """`node`, unless it gathers pages of a cache that has been widened. It then leaves out their padding."""
+    if node.op is not ops.GATHER or not node.inputs[0].made_by(ops.PAGED_WRITE):
+        return [node]
+    g = Builder(node.source)
+    replace_uses(node.output, g.narrow(g.clone_with(node, *node.inputs), -1, 0, node.output.shape[-1]))
+    node.remove()
+    return g.nodes
 
 
 def _padded(node: Node) -> list[Node]:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tico.ir import Builder, Value, ops
+from tico.lowering.fusion.biased_paging import ATTEND_WITH_BIAS, PAGES_WITHIN_HEADS
 from tico.lowering.fusion.heads import HEADS_FIRST
 from tico.lowering.fusion.paging import (
     ATTEND_CHUNK,
@@ -29,6 +30,8 @@ from tico.program.specs import BFLOAT16, DRAM, INT32, TILE, TILE_SIZE, TtnnObjec
 from tico.program.steps import DeviceTensor
 
 _MOST_KEYS_AT_ONCE = 128
+_HIDDEN = -(2.0**30)
+"""A chunk of keys that are all -inf would give NaN."""
 
 
 def _require_bfloat16(tt: Lowerer, *operands: Value) -> None:
@@ -156,6 +159,35 @@ def attend_tokens(
 @composes(ATTEND_TOKENS)
 def attend_heads(g: Builder, q: Value, *others: Value, **attrs: Any) -> Value:
     return g.transpose(g.op(ops.PAGED_ATTENTION, g.transpose(q, HEADS_FIRST), *others, **attrs), HEADS_FIRST)
+
+
+@lowers(ATTEND_WITH_BIAS, layout=TILE, sharded=True)
+def attend_with_bias(tt: Lowerer, q: Value, keys: Value, values: Value, pages: Value, bias: Value) -> DeviceTensor:
+    _require_bfloat16(tt, tt.result)
+    g, size, reach = tt.g, q.static_shape[3], bias.static_shape[3]
+    mask = tt.once(("bias", bias), lambda: g.binary(ops.MAXIMUM, g.transpose(bias, HEADS_FIRST), _HIDDEN))
+    mask_tiles = tt.tiles(mask, dtype=BFLOAT16)
+    return tt.paged_scaled_dot_product_attention_decode(
+        _sharded(tt, q),
+        *(tt.tiles(cache, dtype=BFLOAT16) for cache in (keys, values)),
+        page_table_tensor=_table(tt, pages, keys),
+        is_causal=False,
+        attn_mask=mask_tiles,
+        scale=1.0,
+        program_config=_config(TILE_SIZE, math.gcd(reach, _MOST_KEYS_AT_ONCE)),
+        compute_kernel_config=tt.formats.compute if heads_fit(size, tt.formats.compute) else tt.formats.narrow_compute,
+        memory_config=DRAM,
+    )
+
+
+@composes(ATTEND_WITH_BIAS)
+def gather_and_attend(g: Builder, q: Value, keys: Value, values: Value, pages: Value, bias: Value) -> Value:
+    _, rows, heads, size = q.shape
+    k, v = (
+        g.reshape(g.transpose(g.gather(cache, pages, 0), PAGES_WITHIN_HEADS), (rows, cache.shape[1], -1, size))
+        for cache in (keys, values)
+    )
+    return g.reshape(g.op(ops.ATTENTION, g.reshape(q, (rows, heads, 1, size)), k, v, bias, scale=1.0), q.shape)
 
 
 @lowers(FILL_PAGES, layout=TILE)

@@ -55,9 +55,10 @@ def require_table(cache: Spec, table: Spec, sequences: int) -> None:
     refuse_unless(table.shape[1] <= cache.shape[0], "needs a cache with at least as many pages as its table names")
 
 
-def require_decoding(q: Spec, k: Spec, v: Spec, positions: Spec, compute_config: TtnnObject | None) -> None:
+def require_decoding(q: Spec, k: Spec, v: Spec, positions: Spec | None, compute_config: TtnnObject | None) -> None:
     require_cache(k, q)
-    require_indices(positions, q.shape[1:2])
+    if positions is not None:
+        require_indices(positions, q.shape[1:2])
     refuse_unless(k == v, "needs K and V alike")
     refuse_unless(heads_fit(q.shape[3], compute_config), f"computes only a part of a head of {q.shape[3]}")
     refuse_unless(q.shape[2] <= 2 * TILE_SIZE, "is reported to hang with more than 64 heads")

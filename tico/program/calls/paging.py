@@ -49,7 +49,7 @@ def paged_fill_cache(cache: Spec, new: Spec, page_table: Spec, *, batch_idx: int
     path=_decode_path,
     priced_as="paged decoding",
     caches=(1, 2),
-    from_dram=("attention_sink",),
+    from_dram=("attention_sink", "attn_mask"),
 )
 def paged_scaled_dot_product_attention_decode(
     q: Spec,
@@ -57,17 +57,27 @@ def paged_scaled_dot_product_attention_decode(
     v: Spec,
     *,
     page_table_tensor: Spec,
-    cur_pos_tensor: Spec,
     scale: float,
+    cur_pos_tensor: Spec | None = None,
+    is_causal: bool = True,
+    attn_mask: Spec | None = None,
     attention_sink: Spec | None = None,
     sliding_window_size: int | None = None,
     program_config: TtnnObject | None = None,
     compute_kernel_config: TtnnObject | None = None,
 ) -> Spec:
-    """`q` is [1, sequences, heads, size]. The sinks are the first column of their tensor."""
+    """`q` is [1, sequences, heads, size]. The sinks are the first column of their tensor.
+
+    With a mask in place of the positions, each sequence sees all the pages in its table.
+    """
     require_decoding(q, k, v, cur_pos_tensor, compute_kernel_config)
     require_table(k, page_table_tensor, q.shape[1])
-    require_tiles(attention_sink)
+    require_tiles(attention_sink, attn_mask)
+    refuse_unless(is_causal == (attn_mask is None) == (cur_pos_tensor is not None), "takes positions or a mask")
+    if attn_mask is not None:
+        shape = (q.shape[1], 1, q.shape[2], _reach(k, page_table_tensor).shape[2])
+        refuse_unless((attn_mask.shape, attn_mask.dtype) == (shape, k.dtype), "needs a row of the mask for each head")
+        refuse_unless(scale == 1, "scales the mask with the scores")
     refuse_unless(
         attention_sink is None or attention_sink.shape == (q.shape[2], TILE_SIZE), "needs a row for each sink"
     )

@@ -136,6 +136,8 @@ def _through_pages(running: _RunningSoftmax, seen: Seen, program_config: TtnnObj
     for chunk in _chunks(seen.keys.shape[1], program_config, TILE_SIZE):
         if not (hidden := seen.hidden[:, chunk]).all():
             scores = running.scores(seen.q, seen.keys[:, chunk]).masked_fill(hidden, -torch.inf)
+            if seen.bias is not None:
+                scores = rounded(scores + seen.bias[..., chunk], BFLOAT16)
             running.add(scores, seen.values[:, chunk], is_apart)
     if seen.sinks is not None:
         running.add(seen.sinks, None)

@@ -21,9 +21,11 @@ class Seen(NamedTuple):
     values: Tensor
     hidden: Tensor
     sinks: Tensor | None
+    bias: Tensor | None = None
 
     def mixed(self, scale: float) -> Tensor:
         scores = (self.q @ self.keys.mT).masked_fill(self.hidden, -torch.inf)
+        scores = scores if self.bias is None else scores + self.bias
         scores = scores if self.sinks is None else torch.cat([scores, self.sinks], -1)
         return (scores * scale).softmax(-1)[..., : self.keys.shape[1]] @ self.values
 
@@ -45,14 +47,17 @@ def seen_in_decoding(
     v: Tensor,
     *,
     page_table_tensor: Tensor,
-    cur_pos_tensor: Tensor,
+    cur_pos_tensor: Tensor | None = None,
+    attn_mask: Tensor | None = None,
     attention_sink: Tensor | None = None,
     sliding_window_size: int | None = None,
     **others: Any,
 ) -> Iterator[Seen]:
     sinks = None if attention_sink is None else attention_sink[:, 0]
-    for heads, pages, position in zip(q[0], page_table_tensor, cur_pos_tensor.tolist()):
-        yield _seen(heads[:, None], k, v, pages, position, sliding_window_size, sinks)
+    for row, (heads, pages) in enumerate(zip(q[0], page_table_tensor)):
+        position = len(pages) * k.shape[2] - 1 if cur_pos_tensor is None else int(cur_pos_tensor[row])
+        seen = _seen(heads[:, None], k, v, pages, position, sliding_window_size, sinks)
+        yield seen if attn_mask is None else seen._replace(bias=attn_mask[row].reshape(k.shape[1], -1, position + 1))
 
 
 def seen_in_prefill(
