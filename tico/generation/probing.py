@@ -45,10 +45,10 @@ def _widened(x: torch.Tensor) -> torch.Tensor:
 
 
 def _linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-    x, blocks = (
-        _widened(input),
-        weight.split(max(_BLOCK_ELEMENTS // weight.shape[-1], 1)) if weight.ndim == 2 else [weight],
-    )
-    parts = [F.linear(x, _widened(block)) for block in blocks]
-    product = torch.cat(parts, -1) if len(parts) > 1 else parts[0]
-    return product if bias is None else product + _widened(bias)
+    x, bias = _widened(input), None if bias is None else _widened(bias)
+    if weight.dtype not in _HALVES or weight.ndim != 2 or weight.numel() <= _BLOCK_ELEMENTS:
+        return F.linear(x, _widened(weight), bias)
+    blocks = weight.split(max(_BLOCK_ELEMENTS // weight.shape[1], 1))
+    wide = blocks[0].float()  # one buffer for all, since malloc often does not reuse torch's aligned ones
+    product = torch.cat([F.linear(x, wide[: len(block)].copy_(block)) for block in blocks], -1)
+    return product if bias is None else product + bias
