@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from tico.devices.ttnn.chips.chip import TRACE_BYTES
+from tico.ir import Source
 from tico.program.cost.estimate import estimate
 from tico.program.figures import activation_bytes, host_ops
 from tico.program.precision import lineage
@@ -73,12 +74,16 @@ class Footprint:
         return [dict(op, count=count) for op, count in counts.items()]
 
     def _times(self, step: Step) -> int:
-        paths = lineage(step.source.module) if step.source else ()
-        return next((self.repeats[path] for path in paths if path in self.repeats), 1)
+        return times_of(step.source, self.repeats)
 
     def _times_of_tensors(self, program: Program) -> dict[DeviceTensor, int]:
         """A tensor belongs to the layer that reads it first."""
         return {x: self._times(call) for call in reversed(program.calls) for x in call.operands}
+
+
+def times_of(source: Source | None, repeats: Mapping[str, int]) -> int:
+    paths = lineage(source.module) if source else ()
+    return next((repeats[path] for path in paths if path in repeats), 1)
 
 
 def _of_weight(spec: Spec) -> int:

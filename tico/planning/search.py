@@ -17,7 +17,7 @@ _MOST_TRIES = 8
 
 
 def first_that_fits(workload: Workload, choices: Sequence[Choice]) -> Choice | None:
-    return next((choice for choice in choices if workload.footprint(choice).spare >= 0), None)
+    return next(filter(workload.fits, choices), None)
 
 
 def most_cache_tokens(workload: Workload, choice: Choice) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -19,21 +20,23 @@ from tico.generation.engine.runner import runner_for
 from tico.generation.entries import with_pages
 from tico.generation.export import require_causal, traced
 from tico.generation.settings import GRAIN, PAGE_SIZE
-from tico.ir import Entry, Model
+from tico.ir import Entry, Model, ops
 from tico.ir.digits import float32_state
 from tico.loading.subject import Subject
 from tico.lowering.mesh import lower_for_mesh
 from tico.lowering.mesh.tensor_parallel import NothingToSplit
-from tico.planning.footprint import Footprint
+from tico.lowering.select.formats import WEIGHT_FORMATS
+from tico.planning.footprint import Footprint, times_of
 from tico.planning.repeats import step_of, without_repeats
 from tico.planning.weightless import Weightless
-from tico.program.specs import round_up
+from tico.program.specs import ROW_MAJOR, Spec, round_up
 from tico.program.target import Target
 from tico.runtime.circle_model import open_model
 from tico.runtime.loaded import LoadedModel
 from tico.support.terminal import doing
 
 _USUAL_TOKENS = 1024
+_PRODUCTS = (ops.FULLY_CONNECTED, ops.EXPERTS_IN, ops.EXPERTS_OUT)
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,7 @@ class Choice:
 
 class Workload(ABC):
     task: str
+    _model: Model
     repeats: Mapping[str, int] = {}
 
     def __init__(self) -> None:
@@ -66,6 +70,14 @@ class Workload(ABC):
         card = choice.card
         parallel = "tensor" if card.chips > 1 and self._has_pairs else "data"
         return {"precision": choice.precision, "arch": card.arch, "mesh": card.mesh, "parallel": parallel}
+
+    def fits(self, choice: Choice) -> bool:
+        """Nothing is lowered where the matrices alone are too large."""
+        nodes = (node for node in self._model.main.graph.nodes if node.op in _PRODUCTS)
+        counts = {x.data: times_of(node.source, self.repeats) for node in nodes for x in node.inputs if x.data}
+        numbers = sum(math.prod(data.shape) * count for data, count in counts.items())
+        least = Spec((numbers,), WEIGHT_FORMATS[choice.precision], ROW_MAJOR).nbytes
+        return least <= choice.card.chips * choice.card.dram_bytes and self.footprint(choice).spare >= 0
 
     def footprint(self, choice: Choice) -> Footprint:
         if choice not in self._footprints:

@@ -1,5 +1,6 @@
 """A large state that starts as zeros never passes through the host."""
 
+from contextlib import closing
 from unittest.mock import patch
 
 import pytest
@@ -7,8 +8,12 @@ import torch
 
 import tico
 from tests.support import Function
+from tico.devices.backend import Options
+from tico.devices.ttnn.chips.simulator import open_simulator
 from tico.devices.ttnn.execution import store
 from tico.ir.data import ZeroData
+from tico.program.per_chip import on_chip
+from tico.program.specs import BFLOAT8_B, TILE, Spec
 from tico.runtime.circle_model import open_model
 from tico.runtime.session import loaded_model
 
@@ -44,3 +49,12 @@ def test_the_chip_clears_it(monkeypatch):
     with patch.object(store, "to_device", side_effect=AssertionError), tico.load(counters(), "mock") as session:
         session.reset()
         assert session.report()["launches"] > 0
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize("mesh", [(1, 1), (1, 2)], ids=str)
+def test_real_kernels_clear_block_floats_on_every_chip(mesh):
+    spec = Spec((3, 2, 32, 64), BFLOAT8_B, TILE)
+    with closing(open_simulator(Options(mesh=mesh))) as device:
+        cache = device.zeros(spec, device.upload(torch.full(spec.shape, 7.0), spec))
+        assert not any(on_chip(device.download(cache), chip).any() for chip in range(mesh[1]))
