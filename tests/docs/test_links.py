@@ -24,7 +24,7 @@ def test_the_files_and_modules_that_a_page_names_exist(page):
     text = PAGES[page].read_text(encoding="utf-8")
     for name in re.findall(r"`((?:tico|tests|cli|schema|samples|scripts|benchmarks)/[\w./]*)`", text):
         assert (ROOT / name).exists(), name
-    for module in re.findall(r"python -m ((?:tests|benchmarks)\.[a-z_.]+)", text):
+    for module in re.findall(r"python -m ((?:tests|benchmarks)\.[a-z0-9_.]+)", text):
         place = ROOT / module.replace(".", "/")
         assert place.with_suffix(".py").exists() or (place / "__main__.py").exists(), module
 

@@ -48,6 +48,14 @@ def test_text_and_times_are_those_of_transformers(run, case):
     assert_heard(run(recording(seconds), **options), EXPECTED[case])
 
 
+def test_the_language_of_the_generation_config_is_the_default():
+    path, expected = stored("transcribe_english")
+    with tico.pipeline(path, "cpu") as english:
+        answer = english(recording(1.3))
+    assert_heard(answer, expected)
+    assert answer["language"] == "en" != EXPECTED["languages"]["short"]
+
+
 def test_recordings_that_run_together_keep_their_answers(run):
     names = ["long", "short", "short"]
     for name, answer in zip(names, run([recording(CASES[name][0]) for name in names]), strict=True):

@@ -64,7 +64,7 @@ def test_one_wrong_element_in_a_large_result_is_found(plant):
 
 
 def test_decoding_is_checked_call_by_call(plant, tmp_path):
-    plant("ttnn.transformer.scaled_dot_product_attention_decode", lambda y: F.pad(y[..., :16], (0, 16)))
+    plant("ttnn.transformer.paged_scaled_dot_product_attention_decode", lambda y: F.pad(y[..., :16], (0, 16)))
     module, model = tiny.exported("llama")
     model.save(tmp_path / "model.circle")
     report = check_generation(module, str(tmp_path / "model.circle"), tico.Tolerance(), True, "simulator")
