@@ -31,6 +31,8 @@ CONFIGS = {
     "gpt_oss": _GROUPED | dict(sliding_window=24, num_local_experts=4, num_experts_per_tok=2),
     "mixtral": _GROUPED | dict(num_local_experts=4, num_experts_per_tok=2),
     "qwen3_moe": _GROUPED | dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32),
+    "qwen2_moe": _GROUPED
+    | dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32, shared_expert_intermediate_size=32),
     "llama4_text": _GROUPED
     | dict(attention_chunk_size=24, floor_scale=16, attn_scale=0.5, no_rope_layers=[1, 0], num_local_experts=2)
     | dict(intermediate_size_mlp=96, interleave_moe_layer_step=2),

@@ -56,19 +56,20 @@ def probe(model: Any, forward: Callable[[], object]) -> list[Layer]:
     from transformers import AttentionMaskInterface
 
     layers: list[Layer] = []
-    reaches: dict[float, dict[str, int]] = {}
+    masks: dict[float, tuple[Any, int | None]] = {}
 
     def make_mask(*, mask_function: Any, local_size: int | None = None, **_: Any) -> Tensor:
-        reaches[code := -1.0 - len(reaches)] = _reach_of(model, mask_function, local_size)
+        masks[code := -1.0 - len(masks)] = mask_function, local_size
         return torch.full((1, 1, 1, 1), code, device="cpu")
 
     def note(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any = None, **options: Any) -> Any:
         if options.get("position_bias") is not None:
             raise refusal(model, "its attention has a position bias")
         code = None if attention_mask is None or attention_mask.numel() != 1 else attention_mask.item()
-        if attention_mask is not None and code not in reaches:
+        if attention_mask is not None and code not in masks:
             raise refusal(model, "its attention has a mask of its own")
-        layers.append(Layer(module, k, v, **reaches.get(code or 0, {})))
+        # A model may make a mask that no layer takes, as Qwen2-MoE does for a window of 0.
+        layers.append(Layer(module, k, v, **_reach_of(model, *masks[code]) if code else {}))
         return q.new_zeros(1, q.shape[2], q.shape[1], v.shape[3]), None
 
     AttentionMaskInterface.register(_PROBE_NAME, make_mask)
