@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from tico.runtime.circle_model import CircleModel
     from tico.runtime.load import load
     from tico.runtime.session import Session
+    from tico.serving.asgi import asgi_app
     from tico.tasks.pipeline import Pipeline, pipeline
     from tico.verification.golden import verify
 
@@ -32,6 +33,7 @@ _HOMES = {
     "Pipeline": "tico.tasks.pipeline",
     "Session": "tico.runtime.session",
     "Tolerance": "tico.comparison.compare",
+    "asgi_app": "tico.serving.asgi",
     "choose_precision": "tico.calibration.search",
     "convert": "tico.export.convert",
     "convert_for_generation": "tico.generation.export",
@@ -59,6 +61,7 @@ __all__ = [
     "TicoWarning",
     "Tolerance",
     "__version__",
+    "asgi_app",
     "choose_precision",
     "convert",
     "convert_for_generation",

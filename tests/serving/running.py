@@ -46,8 +46,17 @@ class Running(NamedTuple):
 @contextmanager
 def running(files, device="cpu", key=KEY, max_body_bytes=None, **options):
     """`files` are by the models' names."""
-    with opened(list(files.values()), list(files), device, **options) as served, listening("127.0.0.1", 0) as listener:
-        server, port = server_for(application(served, key, max_body_bytes)), listener.getsockname()[1]
+    with (
+        opened(list(files.values()), list(files), device, **options) as served,
+        hosting(application(served, key, max_body_bytes), served) as server,
+    ):
+        yield server
+
+
+@contextmanager
+def hosting(app, served=()):
+    with listening("127.0.0.1", 0) as listener:
+        server, port = server_for(app), listener.getsockname()[1]
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:

@@ -9,8 +9,9 @@ import sys
 import openai
 import pytest
 
+import tico
 from tests.generation import tiny
-from tests.serving.running import HEADERS, KEY, client_for, held, running, wait_until
+from tests.serving.running import HEADERS, KEY, client_for, held, hosting, running, wait_until
 from tests.support import ROOT
 from tests.tasks.stored import stored
 from tico.errors import DeviceError
@@ -31,6 +32,24 @@ def server():
 
 def runner_of(server):
     return server.models["paged"].worker.scheduler.runner
+
+
+def test_the_application_serves_under_another_host_and_closes_with_it(monkeypatch):
+    closed, close = [], tico.Engine.close
+    monkeypatch.setattr(tico.Engine, "close", lambda engine: closed.append(close(engine)))
+    with hosting(tico.asgi_app(PAGED, device="cpu", api_key=KEY, max_sequences=2)) as server:
+        assert server.client.completions.create(**ASKED).choices[0].text == ANSWER
+        assert server.raw("/v1/models", None, {})[0] == 401 and not closed
+    assert closed
+
+
+@pytest.mark.parametrize(
+    ("files", "options", "message"),
+    [((), {}, "path of each file"), (([PAGED],), {}, "path of each file"), ((PAGED,), {"api_key": ""}, "key is empty")],
+)
+def test_the_application_refuses_bad_arguments(files, options, message):
+    with pytest.raises(tico.InputError, match=message):
+        tico.asgi_app(*files, device="cpu", **options)
 
 
 def test_models_and_metrics(server):
@@ -123,7 +142,7 @@ def test_the_command_s_refusals(server, tt_export, monkeypatch):
         ((PAGED, "--api-key", ""), "key is empty"),
     ]:
         assert re.search(message, tt_export("serve", *words, status=2).output)
-    monkeypatch.setattr("tico_cli.commands.serve.find_spec", lambda name: None)
+    monkeypatch.setattr("tico.serving.asgi.find_spec", lambda name: None)
     assert 'pip install ".[serve]"' in tt_export("serve", PAGED, status=2).output
 
 

@@ -1,6 +1,7 @@
 """The ASGI application."""
 
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import ExitStack, asynccontextmanager
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -19,9 +20,21 @@ async def _error_response(http: Request, error: Exception) -> Response:
     return api_error(error).response()
 
 
-def application(served: Sequence[Served], api_key: str | None = None, max_body_bytes: int | None = None) -> Gate:
+def application(
+    served: Sequence[Served],
+    api_key: str | None = None,
+    max_body_bytes: int | None = None,
+    owned: ExitStack | None = None,
+) -> Gate:
+    """`owned` is closed when the application's host stops."""
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        with owned or ExitStack():
+            yield
+
     # FastAPI's pages of documentation would load scripts from another host.
-    app = FastAPI(title="tt-export", version=__version__, docs_url=None, redoc_url=None)
+    app = FastAPI(title="tt-export", version=__version__, docs_url=None, redoc_url=None, lifespan=lifespan)
     app.state.models, app.state.metrics = {model.name: model for model in served}, Metrics(served)
     for routes in (completions, one_pass, audio, models):
         app.include_router(routes.router)

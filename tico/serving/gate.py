@@ -9,12 +9,18 @@ from contextlib import ExitStack
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from tico.errors import InputError
 from tico.serving.errors import ApiError
 
 _JSON_BYTES, _RECORDING_BYTES = 4 << 20, 32 << 20
 _SILENT_SECONDS = 60
 _CLIENT_LEFT = 499
 """As nginx logs it."""
+
+
+def check_key(api_key: str | None) -> None:
+    if api_key is not None and not (api_key.isascii() and api_key.isprintable() and api_key.strip() == api_key != ""):
+        raise InputError("The API key is empty, or a header cannot hold it. Use ASCII letters, digits and punctuation.")
 
 
 class Gate:

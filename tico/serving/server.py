@@ -17,6 +17,7 @@ from tico.generation.engine.engine import Engine
 from tico.runtime.choice import choose_device
 from tico.runtime.circle_model import CircleModel, open_model
 from tico.serving.app import application
+from tico.serving.gate import check_key
 from tico.serving.served import Served, ServedEngine, ServedTask
 from tico.support.terminal import doing, printable, progress
 from tico.tasks.pipeline import pipeline
@@ -88,8 +89,7 @@ def serve(
     **options: Any,
 ) -> None:
     """`options` are those of `opened`. The port is taken first, so that a busy one is reported at once."""
-    if api_key is not None and not (api_key.isascii() and api_key.isprintable() and api_key.strip() == api_key != ""):
-        raise InputError("The API key is empty, or a header cannot hold it. Use ASCII letters, digits and punctuation.")
+    check_key(api_key)
     with ExitStack() as stack:
         listener = stack.enter_context(listening(host, port))
         address, port = listener.getsockname()[:2]

@@ -1,9 +1,8 @@
-from importlib.util import find_spec
 from typing import Any
 
 import click
 
-from tico.errors import InputError
+from tico.serving.asgi import require_packages
 from tico_cli.common import (
     COMPUTING_DEVICES,
     arch_option,
@@ -16,7 +15,6 @@ from tico_cli.common import (
     timeout_option,
 )
 
-_PACKAGES = ("fastapi", "uvicorn", "prometheus_client", "python_multipart")
 _COUNT = click.IntRange(min=1)
 
 
@@ -46,8 +44,7 @@ def serve(files: tuple[str, ...], **options: Any) -> None:
 
     SIGTERM or Ctrl-C lets the requests that have come finish, and then ends it.
     """
-    if missing := [name for name in _PACKAGES if find_spec(name) is None]:
-        raise InputError(f'The server needs {", ".join(missing)}. In the checkout, run: pip install ".[serve]"')
+    require_packages()
     from tico.serving import server
 
     server.serve(files, **options)
