@@ -163,7 +163,6 @@ def test_a_program_is_left_as_it_was():
     assert str(program) == before
 
 
-@pytest.mark.slow
 def test_every_refusal_inside_a_branch_is_listed():
     module = Function(lambda x: torch.cond(x.sum() > 0, lambda: torch.histc(x, 2), lambda: torch.rand(2)))
     with pytest.raises(tico.ExportError, match=r"(?s)2 reasons.*histc.*test_control.py:\d+.*random numbers"):

@@ -13,11 +13,12 @@ _T5 = dict(d_model=32, d_kv=32, d_ff=32, num_heads=2, num_layers=2, initializer_
 _T5 |= dict(relative_attention_num_buckets=8, relative_attention_max_distance=20)
 BART = dict(d_model=64, encoder_layers=1, decoder_layers=2, encoder_ffn_dim=32, decoder_ffn_dim=32, init_std=0.3)
 BART |= dict(encoder_attention_heads=2, decoder_attention_heads=2)
-_LIKE_BART = ("bart", "marian", "mbart", "pegasus", "m2m_100", "blenderbot", "blenderbot-small", "plbart", "mvp")
+_LIKE_BART = ("bart", "marian", "mbart", "pegasus", "blenderbot", "blenderbot-small", "plbart", "mvp")
 CONFIGS = {
     **dict.fromkeys(("t5", "mt5", "umt5"), _T5),
     **dict.fromkeys(_LIKE_BART, BART | dict(max_position_embeddings=160)),
 }
+CONFIGS["m2m_100"] = CONFIGS["bart"] | dict(decoder_start_token_id=1)  # it gives padding no position
 
 
 def model(kind, **changes):

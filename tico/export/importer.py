@@ -3,6 +3,7 @@
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -140,8 +141,7 @@ class _Importer:
             return _Number
         target: Any = node.target
         if isinstance(target, torch._ops.HigherOrderOperator) and target.name() in CONTROL:
-            self.g.call, self.g.source = node, source_of(node)
-            return CONTROL[target.name()](self.g, self.symbols, self.nested, *map(self.as_operand, node.args))
+            return self.control(node, CONTROL[target.name()])
         if target not in CONVERTERS:
             raise Unsupported(why_missing(target))
         args, kwargs = [], {}
@@ -169,6 +169,20 @@ class _Importer:
                 if not fits:
                     raise Unsupported(f"PyTorch gives {expected}, and its converter {getattr(value, 'type', value)}")
         return made
+
+    def control(self, node: fx.Node, converter: Callable[..., Any]) -> Any:
+        """A branch or a loop. After a refusal in one of its graphs, the other is searched for more."""
+        self.g.call, self.g.source = node, source_of(node)
+        operands = list(map(self.as_operand, node.args))
+        try:
+            return converter(self.g, self.symbols, self.nested, *operands)
+        except _FollowsRefusal:
+            for module in operands:
+                if isinstance(module, fx.GraphModule) and module.graph.output_node().prev not in self.values:
+                    given = [self.stand_in(x.meta.get("val")) for x in module.graph.find_nodes(op="placeholder")]
+                    with suppress(_FollowsRefusal), self.symbols.scope():
+                        self.nested(Counting(self.g.source, self.g), module, given)
+            raise
 
     def selected(self, converter: Callable[..., Any], fake: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         """The result of an operator that makes new counts."""
