@@ -158,7 +158,7 @@ def _cholesky(g: Converting, a: Value, upper: bool) -> tuple[Value, list[Value]]
     return _swapped(g, g.reshape(g.concat(columns or [rest], 2), a.shape), upper), squares
 
 
-converts(aten.cholesky.default, aten.linalg_cholesky.default)(lambda g, a, upper: _cholesky(g, a, upper)[0])
+converts(*overloads("cholesky? linalg_cholesky"))(lambda g, a, upper: _cholesky(g, a, upper)[0])
 
 
 @converts(aten.linalg_cholesky_ex.default)
