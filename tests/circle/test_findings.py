@@ -79,3 +79,15 @@ def test_a_large_constant_of_indices_is_checked_before_lowering():
 def test_refused_for_the_sizes_of_a_call(build, shape, complaint):
     with tico.load(opened(build), "emulator") as session, pytest.raises(tico.InputError, match=complaint):
         session(torch.ones(shape))
+
+
+@pytest.mark.filterwarnings("ignore::tico.TicoWarning")
+def test_rules_that_lead_back_to_each_other_end():
+    """No rule takes a constant index outside its table, and two of them try another axis."""
+
+    def build(s):
+        index = s.op("ADD", [s.constant([2]), s.constant([3])], [1], "int32")
+        s.op("GATHER", [s.input([2, 4]), index], [1, 4], axis=0)
+
+    with pytest.raises(tico.TicoError, match="out of range"), tico.load(opened(build), "emulator") as session:
+        session(torch.ones(2, 4))

@@ -20,7 +20,7 @@ from tico.lowering.select.lowerer import Lowerer
 from tico.lowering.select.nonfinite import RESTORES
 from tico.lowering.select.refusals import Refusals
 from tico.lowering.select.registry import RULES, Rule
-from tico.program.calls import Refused, written_operand
+from tico.program.calls import Refused, refuse_unless, written_operand
 from tico.program.sharding import LARGEST_SHARD
 from tico.program.specs import TILE, Spec
 from tico.program.steps import Call, DeviceTensor, HostTensor, Program
@@ -39,11 +39,17 @@ def _restore_nan(tt: Lowerer, *operands: Value, **attrs: Any) -> Value:
     return RESTORES[tt.node.op](tt.g, tt.node)
 
 
+def _is_alike(node: Node, other: Node) -> bool:
+    is_same = node.op is other.op and node.attrs == other.attrs
+    return is_same and [x.type for x in node.inputs] == [x.type for x in other.inputs]
+
+
 class Driver:
     def __init__(self, formats: Formats, target: Target, refusals: Refusals) -> None:
         self.tt = Lowerer(formats, target, self._lower_pieces)
         self._refusals = refusals
         self._may_use_host = True
+        self._applying: list[tuple[Rule, Node]] = []
 
     def run(self, graph: Graph, initial: Mapping[str, Data]) -> Program:
         tt = self.tt
@@ -135,6 +141,10 @@ class Driver:
 
     def _apply(self, rule: Rule, node: Node) -> None:
         tt = self.tt
+        # Two rules may each hand an operator to the other, as those of GATHER do when neither can finish it.
+        repeats = sum(earlier == rule and _is_alike(node, other) for earlier, other in self._applying)
+        refuse_unless(repeats < 2, "its rules lead back to it")
+        self._applying.append((rule, node))
         outer = tt.node, tt.source, tt.layout, tt.g, tt.serves, self._may_use_host
         tt.node, tt.source, tt.layout, tt.g = node, node.source, rule.layout, FoldingBuilder(node.source)
         tt.serves = node if self._may_use_host else tt.serves
@@ -159,6 +169,7 @@ class Driver:
             raise
         finally:
             tt.node, tt.source, tt.layout, tt.g, tt.serves, self._may_use_host = outer
+            self._applying.pop()
 
     def _run_on_host(self, node: Node, reason: str, refused: Call | None) -> None:
         tt = self.tt
