@@ -86,11 +86,12 @@ def soak(options):
     prompts = [
         rng.choice(starts)[: rng.choice([0, 5, 28, 30, 40, 60, 62, 69])] + [rng.randrange(2, 258)] for _ in range(100)
     ]
-    expected = [tiny.greedy(module, prompt, 8) for prompt in prompts]
+    expected = [tiny.greedy(module, prompt, 80) for prompt in prompts]
 
     def ask(number):
         rng = random.Random(number)
         place, count, way = rng.randrange(len(prompts)), rng.randint(1, 8), rng.randrange(6)
+        count *= rng.choice([1, 1, 10])  # only a long answer outgrows the page that is spared for it
         generation = engine.stream(prompts[place], max_new_tokens=count)
         if way < 2:
             for _ in zip(range(rng.randrange(3)), generation):
@@ -110,7 +111,8 @@ def soak(options):
         while engine.stats()["running"] or engine.stats()["waiting"]:
             time.sleep(0.01)
         stats = engine.stats()
-    yield f"{options.requests} requests, {stats['preemptions']} preemptions, {wrong} wrong answers", not wrong
+    yield f"{options.requests} requests, {wrong} wrong answers", not wrong
+    yield f"{stats['preemptions']} preemptions", stats["preemptions"] > 0
     yield f"{stats['free_pages']} of {stats['pages']} pages are free", stats["free_pages"] == stats["pages"]
     growth = sizes[-1] - sizes[1]
     yield f"memory grew by {growth:.1f} MB after the first fifth: {' '.join(f'{n:.0f}' for n in sizes)}", growth < 10

@@ -64,7 +64,11 @@ def test_made_up_inputs_are_valid_and_the_same_each_time():
     ("function", "sizes"),
     [
         (lambda x: x.view(x.shape[0], -1, 7).sum(1), "[32, 35]"),
-        (lambda x: nn.functional.max_pool2d(x[None], 50), "[100, 100]"),
+        pytest.param(
+            lambda x: nn.functional.max_pool2d(x[None], 50),
+            "[100, 100]",
+            marks=pytest.mark.skipif(torch.__version__ < "2.13", reason="torch 2.10 assumes a size above 100"),
+        ),
         (lambda x: -x if x.numel() > 40_000 else x, "[201, 201]"),
     ],
 )

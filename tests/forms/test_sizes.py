@@ -31,6 +31,8 @@ def exported(name):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in CASES])
 def test_it_gives_what_pytorch_gives(name, device):
+    if name == "slices_at_a_tensor" and torch.__version__ < "2.13":
+        pytest.skip("torch 2.10 cannot trace such a slice")
     assert_runs(*exported(name), device)
 
 

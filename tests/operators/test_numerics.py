@@ -59,6 +59,7 @@ def test_the_device_computes_them_in_float32():
     on_device(module, a, b)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="torch 2.10 names another zero pivot")
 def test_a_singular_matrix_gives_no_finite_inverse():
     a = torch.tensor([[1.0, 2, 3], [2, 4, 6], [0, 1, 0]])
     determinant, inverse, info = tico.convert(Function(lambda a: (a.det(), *linalg.inv_ex(a))), (a,))(a)

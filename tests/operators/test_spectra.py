@@ -62,6 +62,7 @@ def test_layers_share_their_matrices(tmp_path):
     assert (tmp_path / "m.circle").stat().st_size < 1.1 * 4 * 512**2
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="torch 2.10 cannot trace an istft that pads its result")
 def test_short_time_transforms(tmp_path):
     def transforms(z):
         x, stft = z.real, lambda *args, **options: torch.stft(*args, return_complex=True, **options)
