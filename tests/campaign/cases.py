@@ -16,16 +16,16 @@ from torch.utils._pytree import tree_leaves
 import tico
 from tests.campaign.excerpts import excerpt
 from tests.campaign.layers import FAMILIES, randn
+from tests.campaign.shapes import CAUSAL, SEQ2SEQ
 from tests.experts import mixtures
 from tests.forms import control_cases, flex_cases, size_cases
 from tests.forms.judge import assert_runs, expected_of
-from tests.generation import paged_cases, tiny, tiny_seq2seq
+from tests.generation import paged_cases, tiny
 from tests.lowering import kernel_cases
 from tests.lowering.place.blocks import Classifier
 from tests.lowering.sizes.test_large import SMALLEST
 from tests.program.witness.test_witnesses import ROWS
 from tests.quantized import test_other_tools
-from tests.support import ROOT
 from tests.tasks.stored import stored
 from tests.tasks.tiny import TEXTS, picture
 from tests.zoo import ZOO
@@ -33,8 +33,6 @@ from tico.devices.backend import Options
 from tico.devices.ttnn.backend import SimulatorBackend
 from tico.devices.ttnn.execution.executor import Executor
 from tico.devices.ttnn.execution.store import Store
-from tico.generation.entries import with_pages
-from tico.generation.seq2seq.runner import Shapes
 from tico.generation.tokens import decode, prefill
 from tico.ir import TensorData
 from tico.lowering import lower
@@ -197,49 +195,18 @@ def _batch(kind, sizes, precision, device, confirmed, **options):
     return checks, _failure([actual], [expected], max(_DECODING_BOUND, BOUNDS[precision]))
 
 
-def _stored_v2(name):
-    return open_model(ROOT / "tests/stored/v2" / name)
-
-
-def _wide_t5():
-    """One layer of t5-small's sizes, whose longer buckets get other blocks and chunks."""
-    sizes = dict(d_model=512, d_kv=64, d_ff=2048, num_heads=8, num_layers=1, initializer_factor=1.0)
-    return open_model(tico.convert_for_generation(tiny_seq2seq.model("t5", **sizes), tiny.tokenizer()))
-
-
-_SEQ2SEQ = {
-    "t5": partial(_stored_v2, "generation/t5.circle"),
-    "whisper": partial(_stored_v2, "tasks/transcribe.circle"),
-    "wide": _wide_t5,
-}
-
-
-def _new_in_seq2seq(make, device, confirmed):
-    """Of each shape of an encoder-decoder, the kinds that the ledger lacks. The cache is full of noise."""
+def _new_in_shapes(make, precision, device, confirmed):
+    """Of each shape that an Engine runs, the kinds that the ledger lacks. The cache is full of noise."""
     torch.manual_seed(0)
-    model, checks = with_pages(make(), 257, 32), []
+    (model, shapes), checks = make(), []
     known = confirmed | {entry.kind for entry in entries() if entry.chip == device.arch}
     noise = {key: TensorData(torch.randn(data.shape)) for key, data in model.state.items()}
-    shapes = Shapes(model, 8, is_chip=True)
-    for entry in shapes.entries().values():
-        program = lower(entry.graph.copy(), Options("bf16", arch=device.arch), noise)
-        inputs = [_for_seq2seq(x, entry.graph.inputs, shapes.settings.longest_answer) for x in entry.graph.inputs]
+    for entry, inputs in shapes:
+        program = lower(entry.graph.copy(), Options(precision, arch=device.arch), noise)
         if wanted := new_kinds(known, device.arch, program.calls):
             known |= set(map(kind_of, wanted))
             checks += run_program(excerpt(program, inputs, wanted, device.arch), device)[0]
     return checks, ""
-
-
-def _for_seq2seq(x, inputs, longest):
-    """Positions lie anywhere in their tables, and no page is written twice."""
-    if x.dtype.is_float:
-        return torch.randn(x.shape)
-    if x.name.endswith("pages"):
-        return 1 + torch.randperm(256)[: x.numel].view(x.shape)
-    if x.name == "input_ids":
-        return torch.randint(256, x.shape)
-    table = "source_pages" if x.name == "source_last" else "pages"
-    return torch.randint(min(32 * next(y.shape[1] for y in inputs if y.name == table), longest) - 8, x.shape)
 
 
 def _llama_on_two_chips(device, confirmed):
@@ -364,7 +331,11 @@ def all_cases(arch, scale=1):
     cases.append(Case("generation/llama", _llama))
     cases += [Case(f"experts/{'/'.join(map(str, case))}", partial(_experts, *case)) for case in _MIXTURES]
     cases += [Case(f"generation/{name}", partial(_batch, *case)) for name, case in _BATCHES.items()]
-    cases += [Case(f"seq2seq/{name}", partial(_new_in_seq2seq, make)) for name, make in _SEQ2SEQ.items()]
+    cases += [Case(f"seq2seq/{name}", partial(_new_in_shapes, make, "bf16")) for name, make in SEQ2SEQ.items()]
+    for precision in ("bf16", "fast"):
+        cases += [
+            Case(f"engine/{name}/{precision}", partial(_new_in_shapes, CAUSAL[name], precision)) for name in CAUSAL
+        ]
     cases += [Case(f"paged/{number}", partial(_paged, number)) for number in range(round(12 * scale))]
     if arch == "wormhole":  # ttsim cannot connect two Blackholes
         cases.append(Case("mesh/experts", partial(_experts, "qwen3_moe", 4, "bf16", mesh=(1, 2), parallel="tensor"), 2))
