@@ -49,7 +49,7 @@ def _causal(kind, sizes, chunks):
 
 
 def _for_causal(entry):
-    """A prefill follows 128 tokens. Each sequence has its share of the pages, and is decoded anywhere in the first 8."""
+    """A prefill follows 128 tokens. Each sequence has its share of the pages, and is decoded in its first 8."""
     shapes = {x.name: x.static_shape for x in entry.graph.inputs}
     (rows, tokens), pages = shapes["input_ids"], torch.zeros(shapes["pages"], dtype=torch.int64)
     pages[:, : _PAGES // rows] = 1 + torch.randperm(_PAGES).view(rows, -1)[:, : pages.shape[1]]
