@@ -127,7 +127,7 @@ def test_ctrl_c_in_an_export(tt_export, project, monkeypatch):
         file.write(bytes(100_000))
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("tico.jobs.export.write_model", interrupted)
+    monkeypatch.setattr("tico.jobs.exporting.export.write_model", interrupted)
     earlier = contents(".")
     assert "Interrupted" in tt_export("model.py", "-o", "m.circle", status=130).stderr
     assert contents(".") == earlier

@@ -9,7 +9,7 @@ import torch
 import tico
 from tests.generation import paged_cases, tiny
 from tico.generation.tokens import decode, prefill
-from tico.jobs.generation import check_generation
+from tico.jobs.exporting.generation import check_generation
 from tico.runtime.circle_model import open_model
 
 LONGROPE = dict(rope_type="longrope", short_factor=[1.0] * 16, long_factor=[4.0] * 16, rope_theta=1e4)

@@ -13,7 +13,7 @@ from tico.generation.sampling import Sampler
 from tico.generation.text import Detokenizer
 from tico.ir import DType
 from tico.ir.data import literal
-from tico.jobs.generation import check_generation
+from tico.jobs.exporting.generation import check_generation
 from tico.runtime.circle_model import open_model
 
 

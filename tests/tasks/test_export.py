@@ -11,7 +11,7 @@ import transformers
 import tico
 from tests.tasks import tiny
 from tests.tasks.stored import assert_labels, stored
-from tico.jobs.tasks import task_advice
+from tico.jobs.exporting.tasks import task_advice
 from tico.tasks.media.texts import Texts
 from tico.tasks.pooling import POOLINGS
 

@@ -8,7 +8,7 @@ from torch.export import Dim
 
 import tico
 from tests.support import Function
-from tico.jobs.export import Mismatch, save
+from tico.jobs.exporting.export import Mismatch, save
 from tico.loading.subject import Subject
 
 X = torch.linspace(-2, 2, 24).view(4, 6)

@@ -10,7 +10,7 @@ from tests.generation import tiny
 from tests.standalone.test_repro import Faulty, changed
 from tests.support import Function
 from tico.devices.ttnn.backend import SimulatorBackend
-from tico.jobs.generation import check_generation
+from tico.jobs.exporting.generation import check_generation
 
 X = torch.randn(8, 32, generator=torch.Generator().manual_seed(0))
 

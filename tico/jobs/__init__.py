@@ -1,1 +1,1 @@
-"""What each command of the command line does, one a file."""
+"""What each command of the command line does."""

@@ -14,11 +14,11 @@ from tico.errors import InputError, TicoError
 from tico.generation.settings import SEQ2SEQ
 from tico.generation.settings import TOPIC as GENERATION
 from tico.ir import Model
-from tico.jobs.export import runnable
-from tico.jobs.generation import check_generation
+from tico.jobs.exporting.export import runnable
+from tico.jobs.exporting.generation import check_generation
+from tico.jobs.exporting.tasks import load_recipe
 from tico.jobs.page import render
 from tico.jobs.run import blank_inputs, blank_sizes, check_file, run_on_blanks
-from tico.jobs.tasks import load_recipe
 from tico.loading.subject import Subject, load_subject
 from tico.lowering import lower
 from tico.program.steps import Program, Step

@@ -9,8 +9,8 @@ from functools import partial
 from tico.ir import Data, Graph, Source
 from tico.lowering import rules  # noqa: F401 (importing them fills the table)
 from tico.lowering.fusion import fuse
+from tico.lowering.fusion.caches.paging import assumed_multiples, pad_pages
 from tico.lowering.fusion.control import flatten_control
-from tico.lowering.fusion.paging import assumed_multiples, pad_pages
 from tico.lowering.place import place, reshape_images
 from tico.lowering.plan.guard import guard_of
 from tico.lowering.plan.hidden_rows import hidden_rows_of

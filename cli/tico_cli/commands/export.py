@@ -74,11 +74,11 @@ def export(
     from tico.calibration.search import BoundMissed
     from tico.comparison.compare import Tolerance
     from tico.jobs.describe import size_text
-    from tico.jobs.export import Mismatch, exported, save, source_files
-    from tico.jobs.generation import exported_for_generation, save_for_generation
-    from tico.jobs.precision import store_precision, try_precision
-    from tico.jobs.quantize import float_target, save_quantized
-    from tico.jobs.tasks import exported_for_task, load_recipe, save_for_task, task_advice
+    from tico.jobs.exporting.export import Mismatch, exported, save, source_files
+    from tico.jobs.exporting.generation import exported_for_generation, save_for_generation
+    from tico.jobs.exporting.precision import store_precision, try_precision
+    from tico.jobs.exporting.quantize import float_target, save_quantized
+    from tico.jobs.exporting.tasks import exported_for_task, load_recipe, save_for_task, task_advice
     from tico.loading.dynamic import make_dynamic
     from tico.loading.subject import load_subject
     from tico.loading.tensor_files import input_files

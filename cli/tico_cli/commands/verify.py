@@ -64,7 +64,7 @@ def verify(
 
     with progress("Loading"):
         from tico.comparison.compare import Tolerance
-        from tico.jobs.export import source_files
+        from tico.jobs.exporting.export import source_files
         from tico.jobs.verify import subject_for, verify_file
 
         tolerance = Tolerance(max_error, rel_l2, min_pcc)

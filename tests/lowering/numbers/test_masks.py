@@ -148,7 +148,7 @@ def padded(length):
 @ON_BOTH
 @pytest.mark.parametrize("name", LARGE)
 def test_a_mask_that_is_taken_apart_means_the_same(monkeypatch, device, name):
-    monkeypatch.setattr("tico.lowering.fusion.large_masks._is_large", lambda node: len(node.inputs) == 4)
+    monkeypatch.setattr("tico.lowering.fusion.attention.large_masks._is_large", lambda node: len(node.inputs) == 4)
     Case(lambda: (LARGE[name], *randn(3, 3, 2, 150, 32), padded(150))).check(device)
 
 
@@ -168,7 +168,7 @@ def test_nothing_has_both_all_queries_and_all_keys(monkeypatch, name):
 
 
 def test_a_band_stays_a_mask(monkeypatch):
-    monkeypatch.setattr("tico.lowering.fusion.large_masks._is_large", lambda node: len(node.inputs) == 4)
+    monkeypatch.setattr("tico.lowering.fusion.attention.large_masks._is_large", lambda node: len(node.inputs) == 4)
     Case(
         lambda: (
             lambda q, k, v: attend(q, k, v, ~future(q, k, 9) & future(q, k, 1).T.logical_not()),

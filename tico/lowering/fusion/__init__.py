@@ -11,19 +11,19 @@ from dataclasses import replace
 from tico.ir import Graph, Rewrite, Value, rewrite
 from tico.ir.digits import Digits
 from tico.lowering.fusion.activation import fuse_activation
-from tico.lowering.fusion.biased_paging import attend_with_bias
-from tico.lowering.fusion.decoding import fuse_decoding
+from tico.lowering.fusion.attention.head_padding import cancel_unpad, pad_heads, pad_in_weights, unpad_in_weights
+from tico.lowering.fusion.attention.heads import find_heads, merge_heads
+from tico.lowering.fusion.attention.large_masks import shrink_mask
+from tico.lowering.fusion.attention.qkv import fuse_qkv
+from tico.lowering.fusion.attention.query_scale import scale_query_weights
+from tico.lowering.fusion.attention.rotary import fuse_rotary
+from tico.lowering.fusion.attention.rotary_pairs import fuse_rotary_pairs
+from tico.lowering.fusion.attention.sequence_first import merge_batch_first, project_batch_first, split_batch_from_heads
+from tico.lowering.fusion.caches.biased_paging import attend_with_bias
+from tico.lowering.fusion.caches.decoding import fuse_decoding
+from tico.lowering.fusion.caches.paging import fuse_pages
 from tico.lowering.fusion.experts import fuse_experts, spread_experts
-from tico.lowering.fusion.head_padding import cancel_unpad, pad_heads, pad_in_weights, unpad_in_weights
-from tico.lowering.fusion.heads import find_heads, merge_heads
-from tico.lowering.fusion.large_masks import shrink_mask
-from tico.lowering.fusion.paging import fuse_pages
-from tico.lowering.fusion.qkv import fuse_qkv
-from tico.lowering.fusion.query_scale import scale_query_weights
 from tico.lowering.fusion.residual import fuse_residual
-from tico.lowering.fusion.rotary import fuse_rotary
-from tico.lowering.fusion.rotary_pairs import fuse_rotary_pairs
-from tico.lowering.fusion.sequence_first import merge_batch_first, project_batch_first, split_batch_from_heads
 from tico.lowering.fusion.transposes import (
     apply_before_transpose,
     merge_transposes,

@@ -22,22 +22,11 @@ A rule has the operator's own operands and attributes, after a `Lowerer`, and re
 - Rules release nothing and choose no destinations: the memory planner does.
 """
 
-from tico.lowering.rules import (
-    attention,
-    collective,
-    control,
-    counted,
-    decoding,
-    experts,
-    matmul,
-    norm,
-    paging,
-    recurrent,
-    reduction,
-)
+from tico.lowering.rules import collective, control, counted, matmul, norm, recurrent, reduction
 from tico.lowering.rules.moves import indexing, long_rows, movement
 from tico.lowering.rules.pointwise import angles, elementwise, powers
 from tico.lowering.rules.spatial import conv, images, pool, resize
+from tico.lowering.rules.transformer import attention, decoding, experts, paging
 
 __all__ = [
     "angles",

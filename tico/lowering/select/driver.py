@@ -10,7 +10,7 @@ from tico.errors import TicoError
 from tico.ir import Data, Graph, Node, Value, ops
 from tico.ir.decompositions import decompose
 from tico.ir.digits import is_short_product
-from tico.lowering.fusion.paging import is_paged
+from tico.lowering.fusion.caches.paging import is_paged
 from tico.lowering.plan.schedule import final_downloads
 from tico.lowering.rules.activation import separate_activation
 from tico.lowering.rules.short_products import product_by_elements

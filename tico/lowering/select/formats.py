@@ -8,8 +8,8 @@ from functools import cached_property
 from tico.ir import Graph, Node, Value, ops
 from tico.ir.digits import ANGLES, COMPARISONS, PRODUCTS, RANKINGS, ROUNDINGS, Digits
 from tico.lowering.fusion.activation import ACTIVATED
+from tico.lowering.fusion.caches.paging import is_paged
 from tico.lowering.fusion.experts import CHOICES
-from tico.lowering.fusion.paging import is_paged
 from tico.lowering.select.nonfinite import tested_values
 from tico.lowering.select.overrides import Overrides, matrices_in
 from tico.lowering.select.shortcuts import delicate_filters, layers_for_the_table

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from tico.ir import Builder, Value, ops
-from tico.lowering.fusion.biased_paging import ATTEND_WITH_BIAS, PAGES_WITHIN_HEADS
-from tico.lowering.fusion.heads import HEADS_FIRST
-from tico.lowering.fusion.paging import (
+from tico.lowering.fusion.attention.heads import HEADS_FIRST
+from tico.lowering.fusion.attention.rotary import ROTARY
+from tico.lowering.fusion.caches.biased_paging import ATTEND_WITH_BIAS, PAGES_WITHIN_HEADS
+from tico.lowering.fusion.caches.paging import (
     ATTEND_CHUNK,
     ATTEND_TOKENS,
     FILL_PAGES,
@@ -20,7 +21,6 @@ from tico.lowering.fusion.paging import (
     WRITE_TOKENS,
     chunk_of,
 )
-from tico.lowering.fusion.rotary import ROTARY
 from tico.lowering.select.lowerer import Lowerer
 from tico.lowering.select.registry import composes, lowers
 from tico.program.calls import refuse_unless

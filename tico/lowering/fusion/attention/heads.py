@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from tico.ir import Builder, Node, Type, Value, ops, rewrites
 from tico.ir.ops.declare import fused
-from tico.lowering.fusion.rotary import ROTARY
-from tico.lowering.fusion.rotary_pairs import ROTARY_PAIRS
+from tico.lowering.fusion.attention.rotary import ROTARY
+from tico.lowering.fusion.attention.rotary_pairs import ROTARY_PAIRS
 from tico.lowering.fusion.views import REARRANGEMENTS, heads_side_by_side, view_of
 
 HEADS_FIRST = (0, 2, 1, 3)

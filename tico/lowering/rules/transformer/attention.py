@@ -8,11 +8,11 @@ from functools import partial
 import numpy as np
 
 from tico.ir import Builder, DType, Value, ops
-from tico.lowering.fusion.heads import HEADS, HEADS_FIRST, MERGE_HEADS
-from tico.lowering.fusion.large_masks import finite_mask
-from tico.lowering.fusion.qkv import SPLIT_HEADS
-from tico.lowering.fusion.rotary import ROTARY
-from tico.lowering.fusion.rotary_pairs import ROTARY_PAIRS
+from tico.lowering.fusion.attention.heads import HEADS, HEADS_FIRST, MERGE_HEADS
+from tico.lowering.fusion.attention.large_masks import finite_mask
+from tico.lowering.fusion.attention.qkv import SPLIT_HEADS
+from tico.lowering.fusion.attention.rotary import ROTARY
+from tico.lowering.fusion.attention.rotary_pairs import ROTARY_PAIRS
 from tico.lowering.rules.norm import NORMS
 from tico.lowering.select.lowerer import Lowerer
 from tico.lowering.select.registry import composes, lowers

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 
 from tico.ir import Builder, DType, Value, ops
-from tico.lowering.fusion.decoding import CACHED_ATTENTION
-from tico.lowering.fusion.qkv import SPLIT_HEADS
-from tico.lowering.fusion.rotary import ROTARY
+from tico.lowering.fusion.attention.qkv import SPLIT_HEADS
+from tico.lowering.fusion.attention.rotary import ROTARY
+from tico.lowering.fusion.caches.decoding import CACHED_ATTENTION
 from tico.lowering.select.lowerer import Lowerer
 from tico.lowering.select.registry import composes, lowers
 from tico.program.calls import refuse_unless

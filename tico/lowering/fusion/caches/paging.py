@@ -9,9 +9,9 @@ from tico.ir import Builder, Data, Graph, Node, Rewrite, Rewriter, Type, Value, 
 from tico.ir.data import ZeroData
 from tico.ir.graph import replace_uses
 from tico.ir.ops.declare import fused
-from tico.lowering.fusion.heads import HEADS, HEADS_FIRST
-from tico.lowering.fusion.qkv import SPLIT_HEADS
-from tico.lowering.fusion.rotary import ROTARY
+from tico.lowering.fusion.attention.heads import HEADS, HEADS_FIRST
+from tico.lowering.fusion.attention.qkv import SPLIT_HEADS
+from tico.lowering.fusion.attention.rotary import ROTARY
 from tico.program.specs import TILE_SIZE, round_up
 
 _PAGED = (ops.PAGED_WRITE, ops.PAGED_ATTENTION)

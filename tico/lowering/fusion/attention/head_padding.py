@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tico.ir import Builder, Node, Rewriter, Value, ops, rewrites
-from tico.lowering.fusion.heads import HEADS, MERGE_HEADS, project, projection_of
+from tico.lowering.fusion.attention.heads import HEADS, MERGE_HEADS, project, projection_of
 from tico.lowering.fusion.views import heads_side_by_side, view_of
 from tico.program.specs import round_up
 

@@ -24,8 +24,8 @@ from tico.generation.probing import InFloat32, ordinary_tokens
 from tico.generation.settings import SEQ2SEQ, settings_of
 from tico.generation.text import tokenizer_of
 from tico.generation.tokens import decode, prefill
-from tico.jobs.export import Mismatch
-from tico.jobs.seq2seq import check_seq2seq
+from tico.jobs.exporting.export import Mismatch
+from tico.jobs.exporting.seq2seq import check_seq2seq
 from tico.loading.adapters import tokenizer_home
 from tico.loading.hub import cannot_load
 from tico.loading.subject import Subject

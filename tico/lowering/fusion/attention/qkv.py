@@ -5,7 +5,7 @@ from __future__ import annotations
 from tico.ir import Builder, Node, Rewriter, Type, Value, ops, rewrites
 from tico.ir.ops.declare import fused
 from tico.ir.rewrite import replace
-from tico.lowering.fusion.heads import HEADS, project, projection_of
+from tico.lowering.fusion.attention.heads import HEADS, project, projection_of
 
 
 @fused()

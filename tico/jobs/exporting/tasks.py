@@ -12,7 +12,7 @@ from tico.comparison.compare import TOLERANCES, Tolerance, compare, given_bounds
 from tico.comparison.trial import tolerance_name
 from tico.devices.registry import DEVICES
 from tico.errors import InputError
-from tico.jobs.export import Mismatch, save
+from tico.jobs.exporting.export import Mismatch, save
 from tico.loading.subject import parse_weights_dtype
 from tico.runtime.choice import choose_device, require_numbers
 from tico.runtime.circle_model import CircleModel, is_tflite, open_model

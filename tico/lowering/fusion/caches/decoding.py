@@ -10,8 +10,8 @@ import numpy as np
 from tico.ir import Builder, Graph, Node, Type, Value, ops
 from tico.ir.ops.declare import fused
 from tico.ir.rewrite import Rewrite, replace
-from tico.lowering.fusion.qkv import SPLIT_HEADS
-from tico.lowering.fusion.rotary import ROTARY
+from tico.lowering.fusion.attention.qkv import SPLIT_HEADS
+from tico.lowering.fusion.attention.rotary import ROTARY
 from tico.program.specs import TILE_SIZE
 from tico.rewrites.match import before_reshapes
 

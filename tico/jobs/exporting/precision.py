@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tico.calibration.search import MIN_PCC, choose, flat_sample
 from tico.comparison.compare import Tolerance
 from tico.errors import InputError
-from tico.jobs.generation import check_generation
+from tico.jobs.exporting.generation import check_generation
 from tico.loading.subject import Subject
 from tico.loading.tensor_files import read_inputs
 from tico.program import precision

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from tico.ir import Builder, Node, Value, ops, rewrites
-from tico.lowering.fusion.heads import HEADS, project, projection_of
-from tico.lowering.fusion.rotary import ROTARY
-from tico.lowering.fusion.rotary_pairs import ROTARY_PAIRS
+from tico.lowering.fusion.attention.heads import HEADS, project, projection_of
+from tico.lowering.fusion.attention.rotary import ROTARY
+from tico.lowering.fusion.attention.rotary_pairs import ROTARY_PAIRS
 
 
 @rewrites(ops.ATTENTION)

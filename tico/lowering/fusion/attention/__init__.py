@@ -1,0 +1,1 @@
+"""Fusions in and around attention: its heads, masks and rotary embedding."""

@@ -1,0 +1,1 @@
+"""Fusions that write to a key-value cache and attend to it."""

@@ -1,0 +1,1 @@
+"""Rules for attention, its caches, and mixtures of experts."""
