@@ -9,13 +9,14 @@ from tests.generation import tiny, tiny_seq2seq
 from tests.support import ROOT
 from tico.generation.entries import STEP, fixed, for_decoding, with_pages
 from tico.generation.seq2seq.runner import Shapes
+from tico.generation.settings import PAGE_SIZE
 from tico.runtime.circle_model import open_model
 
-_PAGES, _PAGE_SIZE, _COLUMNS = 256, 32, 128
+_PAGES, _COLUMNS = 256, 128
 
 
 def _seq2seq(make):
-    model = with_pages(open_model(make()), 1 + _PAGES, _PAGE_SIZE)
+    model = with_pages(open_model(make()), 1 + _PAGES, PAGE_SIZE)
     shapes = Shapes(model, 8, is_chip=True)
     longest = shapes.settings.longest_answer
     entries = shapes.entries().values()
@@ -31,7 +32,7 @@ def _for_seq2seq(x, inputs, longest):
     if x.name == "input_ids":
         return torch.randint(256, x.shape)
     table = "source_pages" if x.name == "source_last" else "pages"
-    return torch.randint(min(32 * next(y.shape[1] for y in inputs if y.name == table), longest) - 8, x.shape)
+    return torch.randint(min(PAGE_SIZE * next(y.shape[1] for y in inputs if y.name == table), longest) - 8, x.shape)
 
 
 def _wide_t5():
@@ -42,8 +43,8 @@ def _wide_t5():
 
 def _causal(kind, sizes, chunks):
     module = tiny.model(kind, num_hidden_layers=2 if chunks else 1, initializer_range=0.02, **sizes)
-    model = with_pages(open_model(tico.convert_for_generation(module, tiny.tokenizer(), 64)), 1 + _PAGES, _PAGE_SIZE)
-    step, columns = model.entries[STEP], min(_COLUMNS, module.config.max_position_embeddings // _PAGE_SIZE)
+    model = with_pages(open_model(tico.convert_for_generation(module, tiny.tokenizer(), 64)), 1 + _PAGES, PAGE_SIZE)
+    step, columns = model.entries[STEP], min(_COLUMNS, module.config.max_position_embeddings // PAGE_SIZE)
     entries = [for_decoding(step, rows, columns) for rows in (1, 8, 32)] + [fixed(step, 1, n, columns) for n in chunks]
     return model, [(entry, _for_causal(entry)) for entry in entries]
 
@@ -53,7 +54,7 @@ def _for_causal(entry):
     shapes = {x.name: x.static_shape for x in entry.graph.inputs}
     (rows, tokens), pages = shapes["input_ids"], torch.zeros(shapes["pages"], dtype=torch.int64)
     pages[:, : _PAGES // rows] = 1 + torch.randperm(_PAGES).view(rows, -1)[:, : pages.shape[1]]
-    position = torch.randint(8 * _PAGE_SIZE, (rows,)) if tokens == 1 else torch.tensor([128])
+    position = torch.randint(8 * PAGE_SIZE, (rows,)) if tokens == 1 else torch.tensor([128])
     given = dict(input_ids=torch.randint(256, (rows, tokens)), position=position, pages=pages)
     return [given.get(name, torch.tensor([tokens - 1])) for name in shapes]
 

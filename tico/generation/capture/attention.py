@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -56,20 +56,20 @@ def probe(model: Any, forward: Callable[[], object]) -> list[Layer]:
     from transformers import AttentionMaskInterface
 
     layers: list[Layer] = []
-    masks: dict[float, tuple[Any, int | None]] = {}
+    reaches: dict[float, Callable[[], dict[str, int]]] = {}
 
     def make_mask(*, mask_function: Any, local_size: int | None = None, **_: Any) -> Tensor:
-        masks[code := -1.0 - len(masks)] = mask_function, local_size
+        # It is judged when a layer takes it. Qwen2-MoE makes one for a window of 0, which none does.
+        reaches[code := -1.0 - len(reaches)] = cache(partial(_reach_of, model, mask_function, local_size))
         return torch.full((1, 1, 1, 1), code, device="cpu")
 
     def note(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any = None, **options: Any) -> Any:
         if options.get("position_bias") is not None:
             raise refusal(model, "its attention has a position bias")
         code = None if attention_mask is None or attention_mask.numel() != 1 else attention_mask.item()
-        if attention_mask is not None and code not in masks:
+        if attention_mask is not None and code not in reaches:
             raise refusal(model, "its attention has a mask of its own")
-        # A model may make a mask that no layer takes, as Qwen2-MoE does for a window of 0.
-        layers.append(Layer(module, k, v, **_reach_of(model, *masks[code]) if code else {}))
+        layers.append(Layer(module, k, v, **reaches[code]() if code else {}))
         return q.new_zeros(1, q.shape[2], q.shape[1], v.shape[3]), None
 
     AttentionMaskInterface.register(_PROBE_NAME, make_mask)
@@ -116,8 +116,8 @@ def counting_from(layers: Sequence[Layer], positions: Tensor) -> Iterator[None]:
         for module in {layer.module for layer in layers}:
             forward = inspect.unwrap(module.forward)
             if "get_seq_length" in getattr(getattr(forward, "__code__", None), "co_names", ()):
-                cache = _Lengths(positions - torch.arange(positions.shape[0]))
-                given = {name: cache for name in _CACHE_ARGUMENTS if name in inspect.signature(forward).parameters}
+                lengths = _Lengths(positions - torch.arange(positions.shape[0]))
+                given = {name: lengths for name in _CACHE_ARGUMENTS if name in inspect.signature(forward).parameters}
                 hooks.enter_context(module.register_forward_pre_hook(partial(_with, given), with_kwargs=True))
         yield
 
